@@ -13,7 +13,7 @@ from unghost.attribution.settings import OSP, Settings
 from unghost.dictionary import default_vocabulary
 from unghost.evaluation._protocols import PROTOCOLS, DatasetLike, Walk
 from unghost.evaluation._result import Evaluation, measure
-from unghost.evaluation._scorer import PLAIN, AnyPlan, Arm
+from unghost.evaluation._scorer import PLAIN, WITH_OSP, AnyPlan, Arm
 from unghost.evaluation._setup import settings_per_method, tuned_on
 from unghost.evaluation._summary import CUT_RULES
 from unghost.models.encoder import DualEncoder
@@ -102,7 +102,7 @@ def _arms(
     main = explainer._plan(classes, settings)
     plans = {PLAIN: main}
     if settings.osp:
-        plans = {PLAIN: explainer._plan(classes, replace(settings, osp=None)), "osp": main}
+        plans = {PLAIN: explainer._plan(classes, replace(settings, osp=None)), WITH_OSP: main}
     yield from (Arm(name, plan, settings.scale, encoder) for name, plan in plans.items())
     if "random-atoms" in controls:
         shuffled = explainer._plan(classes, replace(settings, osp=_random_atoms(main, walk.seed)))

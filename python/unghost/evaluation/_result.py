@@ -8,6 +8,7 @@ from typing import Any
 
 from unghost._errors import UnghostError, UnghostWarning
 from unghost._files import make_folder, write_atomically, write_csv, write_json
+from unghost.evaluation._maps import MapSpool
 from unghost.evaluation._protocols import PROTOCOLS, Walk
 from unghost.evaluation._scorer import Arm, Scorer
 from unghost.evaluation._spool import Spool
@@ -16,10 +17,12 @@ from unghost.evaluation._table import markdown
 
 FORMAT_VERSION = 1
 JSON_FILE = "evaluation.json"
+MAPS_FILE = "maps.parquet"
 FILES = (
     JSON_FILE,
     "table.md",
     "rows.csv",
+    MAPS_FILE,
     *(f"{plot}-{protocol}.png" for plot in ("metrics", "thresholds") for protocol in PROTOCOLS),
 )
 
@@ -27,8 +30,10 @@ FILES = (
 class Evaluation:
     """Metrics, in percent, for each protocol, method, scale and arm."""
 
-    def __init__(self, content: dict[str, Any], summaries: Sequence[Summary]) -> None:
-        self._content, self._summaries = content, summaries
+    def __init__(
+        self, content: dict[str, Any], summaries: Sequence[Summary], maps: MapSpool
+    ) -> None:
+        self._content, self._summaries, self._maps = content, summaries, maps
 
     def to_dict(self) -> dict[str, Any]:
         """The settings, what was skipped, and under "results" every metric with its interval."""
@@ -62,13 +67,14 @@ class Evaluation:
         return markdown(self._content)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write evaluation.json, table.md, rows.csv and two plots per protocol."""
+        """Write evaluation.json, table.md, rows.csv, maps.parquet and two plots per protocol."""
         from unghost.evaluation._plots import metric_plot, threshold_plot
 
         path = make_folder(folder)
         write_json(path / JSON_FILE, self._content)
         write_atomically(path / "table.md", self.table().encode(errors="backslashreplace"))
         write_csv(path / "rows.csv", self.rows())
+        self._maps.save(path / MAPS_FILE)
         for protocol in dict.fromkeys(result["protocol"] for result in self._content["results"]):
             results = [r for r in self._content["results"] if r["protocol"] == protocol]
             write_atomically(path / f"metrics-{protocol}.png", metric_plot(results))
@@ -82,9 +88,11 @@ class Evaluation:
 
 
 def measure(walk: Walk, arms: Sequence[Arm], cut: str, faithfulness_steps: int = 0) -> Evaluation:
-    scorer, spool = Scorer(arms, faithfulness_steps), Spool()
+    scorer, spool, maps = Scorer(arms, faithfulness_steps), Spool(), MapSpool()
     for sample, pairs in walk:
-        spool.append(sample.id, pairs, scorer(sample, pairs))
+        scored = scorer(sample, pairs)
+        spool.append(sample.id, pairs, scored.scores)
+        maps.append(scored.maps)
     summaries = [Summary(spool, p, arms, cut, bool(faithfulness_steps)) for p in walk.protocols]
     for summary in summaries:
         if not summary.images:
@@ -96,9 +104,10 @@ def measure(walk: Walk, arms: Sequence[Arm], cut: str, faithfulness_steps: int =
         "format_version": FORMAT_VERSION,
         "model": arms[0].encoder.name,
         **walk.describe(),
+        "source": walk.dataset._source,
         "cut": cut,
         "faithfulness_steps": faithfulness_steps,
         "arms": [{"arm": name, **plan.describe()} for (_, name), plan in described.items()],
         "results": [result for summary in summaries for result in summary.results(walk.seed)],
     }
-    return Evaluation(content, summaries)
+    return Evaluation(content, summaries, maps)

@@ -1,7 +1,7 @@
 """Scores any number of arms on one image, from forward passes that they share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -13,12 +13,13 @@ from unghost.attribution.presence import presence
 from unghost.attribution.views import Scene, encode, resize
 from unghost.data.datasets import Sample
 from unghost.evaluation._faithfulness import Perturber
+from unghost.evaluation._maps import MapRow, map_rows
 from unghost.evaluation._pair_scores import PAIR, RankedMap, score_pair
 from unghost.evaluation._protocols import Pair
 from unghost.models.diffusion import Diffusion
 from unghost.models.encoder import DualEncoder
 
-PLAIN = "plain"
+PLAIN, WITH_OSP = "plain", "osp"
 AnyPlan = Plan | DaamPlan
 
 
@@ -40,6 +41,12 @@ class Arm:
         return self.plan.settings.method, self.scale
 
 
+@dataclass
+class Scored:
+    scores: np.ndarray  # `PAIR` records: [pairs, arms]
+    maps: list[MapRow] = field(default_factory=list)  # of the first method, at its own scale
+
+
 class Scorer:
     def __init__(self, arms: Sequence[Arm], faithfulness_steps: int = 0) -> None:
         self.arms, self._steps = arms, faithfulness_steps
@@ -49,17 +56,16 @@ class Scorer:
         for i, arm in enumerate(arms):
             self._shared.setdefault(arm.encoder, {}).setdefault(arm.plan, []).append(i)
 
-    def __call__(self, sample: Sample, pairs: Sequence[Pair]) -> np.ndarray:
-        """`PAIR` records: [pairs, arms]."""
-        scores = np.zeros((len(pairs), len(self.arms)), PAIR)
+    def __call__(self, sample: Sample, pairs: Sequence[Pair]) -> Scored:
+        scored = Scored(np.zeros((len(pairs), len(self.arms)), PAIR))
         for encoder, plans in self._shared.items():
             (scene,) = encode(encoder, [sample.image], [plan.layout for plan in plans])
             perturber = None
             if self._steps and isinstance(encoder, DualEncoder):
                 perturber = Perturber(encoder, sample.image, self._steps)
             for plan, columns in plans.items():
-                self._score_plan(sample, pairs, scene, perturber, plan, columns, scores)
-        return scores
+                self._score_plan(sample, pairs, scene, perturber, plan, columns, scored)
+        return scored
 
     def _score_plan(
         self,
@@ -69,16 +75,20 @@ class Scorer:
         perturber: Perturber | None,
         plan: AnyPlan,
         columns: list[int],
-        scores: np.ndarray,
+        scored: Scored,
     ) -> None:
+        scores, cut = scored.scores, plan.settings.cut
         names = list(dict.fromkeys(n for pair in pairs for n in (pair.positive, pair.negative)))
         rows = [self._row[name] for name in names]
         raw, evidence = plan.maps(scene, rows), plan.evidence(scene, rows)
         gate = None if evidence is None else presence(evidence)
         for column in columns:
-            grids = plan.method.rescale(raw, self.arms[column].scale, gate)
-            maps = dict(zip(names, grids, strict=True))
-            scores[:, column] = score_maps(sample, pairs, maps, plan.settings.cut)
+            arm = self.arms[column]
+            maps = dict(zip(names, plan.method.rescale(raw, arm.scale, gate), strict=True))
+            scores[:, column] = score_maps(sample, pairs, maps, cut)
+            if arm.name in (PLAIN, WITH_OSP) and arm.group == self.arms[0].group:
+                labels = {"method": plan.settings.method, "scale": arm.scale, "arm": arm.name}
+                scored.maps += map_rows(sample, maps, gate, cut, **labels)
         if evidence is None or not isinstance(plan, Plan):
             return
         areas: dict[int, tuple[float, float]] = {}

@@ -99,7 +99,7 @@ def tune(
         arms = _arms(explainer, walk, settings, {str(change): change for change in changes})
     scorer, sums, seen = Scorer(arms), np.zeros(()), dict(tuned_on(options))
     for sample, pairs in walk:
-        sums = sums + summands(scorer(sample, pairs)).sum(0)
+        sums = sums + summands(scorer(sample, pairs).scores).sum(0)
         seen[digest(sample.image)] = sample.id
 
     plain, *trials = _trials(sums, objective, options.get("threshold"))
