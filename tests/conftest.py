@@ -59,3 +59,12 @@ def run_cli(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """Two real Ray nodes: pass `ray=ray_cluster.address`."""
+    from support.ray_cluster import two_nodes
+
+    with two_nodes() as cluster:
+        yield cluster
