@@ -16,11 +16,9 @@ from unghost.data.datasets.imagenet_seg import ImageNetSeg
 from unghost.data.datasets.partimagenet import PartImageNet
 from unghost.data.datasets.paths import walk
 from unghost.data.datasets.voc import Voc
-from unghost.data.files import describe, open_file
-from unghost.data.images import load_image
+from unghost.data.files import describe, open_file, unreadable
+from unghost.data.images import image_suffixes, load_image
 
-# Pillow registers their suffixes, but `load_image` gets no pixels from them.
-_NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF"}
 _HELD_OUT = ("val", "valid", "validation", "test")  # in order of preference
 _SPLITS = {*_HELD_OUT, "train", "training"}
 
@@ -41,17 +39,10 @@ def _list_files(folder: Path) -> tuple[list[tuple[str, Path]], list[str]]:
     try:
         files = sorted((file.relative_to(folder).as_posix(), file) for file in walk(folder))
     except OSError as error:
-        raise _unreadable(error, folder) from error
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind not in _NOT_IMAGES}
+        raise unreadable(error, folder) from error
+    suffixes = image_suffixes()
     images = [(name, file) for name, file in files if file.suffix.lower() in suffixes]
     return images, [name for name, file in files if file.suffix.lower() not in suffixes]
-
-
-def _unreadable(error: OSError, folder: Path) -> UnghostError:
-    return UnghostError(
-        f"{describe(error.filename or folder)} cannot be read ({error.strerror}); "
-        "check the path and its permissions."
-    )
 
 
 class Labelled(ABC):
@@ -90,7 +81,7 @@ def open_labelled(
             )
         return _ClassFolders(location, split)
     except OSError as error:
-        raise _unreadable(error, location) from error
+        raise unreadable(error, location) from error
 
 
 def _has_masks(folder: Path, images_elsewhere: bool) -> bool:

@@ -17,13 +17,35 @@ def describe(path: str | os.PathLike[str]) -> str:
     return f"'{name}'"
 
 
-def open_file(path: str | os.PathLike[str]) -> BinaryIO:
-    """Open a local file for reading bytes. A leading ``~`` is the home folder."""
+def is_url(name: str) -> bool:
+    return _URL.match(name) is not None
+
+
+def suffix_of(name: str) -> str:
+    """The last suffix in lower case, or "", without the cost of a `Path`."""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > name.rfind("/") else ""
+
+
+def unreadable(error: OSError, path: str | os.PathLike[str]) -> UnghostError:
+    return UnghostError(
+        f"{describe(error.filename or path)} cannot be read ({error.strerror or error}); "
+        "check the path and its permissions."
+    )
+
+
+def open_file(path: str | os.PathLike[str], *, regular: bool = False) -> BinaryIO:
+    """Open a local file for reading bytes. A leading ``~`` is the home folder.
+
+    `regular` refuses pipes and devices, on which a read could wait for ever.
+    """
     name, shown = os.path.expanduser(os.fsdecode(path)), describe(path)
-    if _URL.match(name):
+    if is_url(name):
         raise UnghostError(f"{shown} is a URL; download it first and pass the file's path.")
     if os.path.isdir(name):
         raise UnghostError(f"{shown} is a folder; pass the path of a file in it.")
+    if regular and not os.path.isfile(name) and os.path.exists(name):
+        raise UnghostError(f"{shown} is a pipe or a device; pass a regular file.")
     try:
         return open(name, "rb")
     except FileNotFoundError:

@@ -25,6 +25,9 @@ ImageLike: TypeAlias = Union[str, os.PathLike[str], bytes, Image.Image, np.ndarr
 # Takes a 64-megapixel photo, and stays under the size at which Pillow warns of a bomb.
 MAX_PIXELS = 80_000_000
 
+# Pillow registers their suffixes, but `load_image` gets no pixels from them.
+_NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF"}
+
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -62,6 +65,17 @@ def load_image(image: ImageLike) -> Image.Image:
     pixels = channels_last(array, prefer_first=is_tensor)
     _check_size(pixels.shape[1], pixels.shape[0], "The image array")
     return to_srgb(array_to_image(pixels), "The image array")
+
+
+def decode(data: bytes, name: str) -> Image.Image:
+    """`load_image` for a file's content, with errors and warnings that call it `name`."""
+    return _from_stream(io.BytesIO(data), describe(name))
+
+
+def image_suffixes() -> frozenset[str]:
+    """The suffixes that `load_image` reads, with those of Pillow's plug-ins that are loaded."""
+    known = Image.registered_extensions()
+    return frozenset(suffix for suffix, kind in known.items() if kind not in _NOT_IMAGES)
 
 
 def digest(image: Image.Image) -> str:

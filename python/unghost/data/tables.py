@@ -1,12 +1,11 @@
 """Finding the column of words in a CSV or TSV file, as spreadsheets save them."""
 
-import csv
-import io
 import re
 import warnings
 from typing import NamedTuple
 
 from unghost._errors import UnghostError, UnghostWarning
+from unghost.data.delimited import DELIMITERS, NO_DELIMITER, column_name, read_rows, take_hint
 
 # Column names, in falling order of how surely they hold the words.
 _HEADERS = (
@@ -16,7 +15,6 @@ _HEADERS = (
 )
 _ID = re.compile(r"[-+#]?\d[\d.,:/ %-]*([eE][-+]?\d+)?|n\d{8}|/[mg]/\w+")
 _MAX_TITLE_ROWS = 5
-_NO_DELIMITER = "\x1f"  # read_text refuses control characters, so this splits nothing
 
 
 class _Row(NamedTuple):
@@ -33,7 +31,7 @@ class _Row(NamedTuple):
 
 def header_rank(cell: str) -> int | None:
     """Return how surely a cell names the column of words (0 is best), or None if it does not."""
-    name = re.sub(r"[\s_-]+", " ", cell.lower()).strip(" :*")
+    name = column_name(cell)
     return next((i for i, names in enumerate(_HEADERS) if re.fullmatch(names, name)), None)
 
 
@@ -60,11 +58,12 @@ def table_words(text: str, source: str) -> list[str]:
 def _split(text: str, source: str) -> list[_Row]:
     # Comments go before quotes are parsed, and leave their line. "#,name" is a header.
     text = re.sub(r"(?m)^ *(#(?![,;\t|]+\"?\w|\d+[,;\t|]).*|\"# .*\"[,;\t]*)$", "", text)
-    if hint := re.match(r'\s*"?sep=([,;\t|])"?[,;\t]*$', text, re.IGNORECASE | re.MULTILINE):
-        return _parse("\n" * hint[0].count("\n") + text[hint.end() :], hint[1], source)
+    text, hinted = take_hint(text)
+    if hinted:
+        return _parse(text, hinted, source)
 
     parses, errors = [], []
-    for delimiter in "\t;|,":
+    for delimiter in DELIMITERS:
         try:
             parses.append(_parse(text, delimiter, source))
         except UnghostError as error:
@@ -75,7 +74,7 @@ def _split(text: str, source: str) -> list[_Row]:
     start = _header_index(best)
     if start is not None and len(best[start].cells) == 1:
         # Under a one-column header, a comma is part of the entry.
-        return _parse(text, _NO_DELIMITER, source)
+        return _parse(text, NO_DELIMITER, source)
     if errors and start is None and all(len(row.cells) == 1 for row in best):
         raise errors[-1]  # only the delimiters that split nothing got through
     return best
@@ -89,20 +88,10 @@ def _fit(rows: list[_Row]) -> tuple[bool, int]:
 
 
 def _parse(text: str, delimiter: str, source: str) -> list[_Row]:
-    text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            row = _Row(line, [" ".join(cell.split()) for cell in cells])
-            if any(cell.strip(",;|") for cell in row.cells):
-                rows.append(row)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UnghostError(
-            f"{source}, line {line}: not valid CSV ({error}); check the quotes on that line."
-        ) from None
-    return rows
+    return [
+        _Row(line, [" ".join(cell.split()) for cell in cells])
+        for line, cells in read_rows(text, delimiter, source)
+    ]
 
 
 def _header_index(rows: list[_Row]) -> int | None:

@@ -30,14 +30,19 @@ _OPENING = re.compile(r"(?=[\[{])")
 _MORE_JSON = re.compile(r'\A\s*[,\]}"]|[\[{]\s*"')
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """Return a file's text in NFC, with no byte-order mark and with ``\\n`` line ends."""
-    name = describe(path)
+def read_text(
+    path: str | os.PathLike[str], *, limit: int | None = None, compose: bool = True
+) -> str:
+    """Return a file's text with no byte-order mark and with ``\\n`` line ends.
+
+    `limit`, in bytes, replaces `MAX_TEXT_BYTES`. `compose` brings the text to NFC.
+    """
+    name, limit = describe(path), limit or MAX_TEXT_BYTES
     with open_file(path) as stream:
-        data = stream.read(MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
         raise UnghostError(
-            f"{name} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; "
+            f"{name} is over the limit of {limit >> 20} MiB for text; "
             "check that it is the right file, or split it."
         )
     if data.startswith(_DOCUMENTS):
@@ -52,7 +57,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
             f"{name} is binary, or has a stray control character ({control[0]!a} on line {line}); "
             "pass plain text, saved as UTF-8."
         )
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", text) if compose else text
 
 
 def _decode(data: bytes, name: str) -> str:

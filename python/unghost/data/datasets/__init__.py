@@ -12,7 +12,7 @@ from unghost.data.datasets.folder import Folder
 from unghost.data.datasets.imagenet_seg import ImageNetSeg
 from unghost.data.datasets.partimagenet import PartImageNet
 from unghost.data.datasets.voc import Voc
-from unghost.data.files import describe
+from unghost.data.files import describe, unreadable
 
 __all__ = ["FORMATS", "Dataset", "Sample", "Skipped", "open_dataset"]
 
@@ -56,10 +56,7 @@ def open_dataset(
             raise UnghostError(f"{describe(images)} is a file; pass the folder of the images.")
         dataset: Dataset = reader(location, **options)
     except OSError as error:
-        raise UnghostError(
-            f"{describe(error.filename or path)} cannot be read ({error.strerror}); "
-            "check the path and its permissions."
-        ) from error
+        raise unreadable(error, path) from error
     if not (dataset.ids and dataset.classes):
         first = dataset.skipped[0] if dataset.skipped else None
         cause = f" ({first.item}: {first.reason})" if first else ""

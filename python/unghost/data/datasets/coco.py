@@ -1,5 +1,6 @@
 """COCO instances: where the annotations and the images are."""
 
+import re
 from pathlib import Path
 
 from unghost._errors import UnghostError
@@ -19,14 +20,12 @@ class Coco(Dataset):
             )
         self._instances = Instances(path if path.is_file() else _choose(path, split))
         file = self._instances.path
-        root = file.parent.parent if file.parent.name == "annotations" else file.parent
-        part = _split_of(file)
+        root, part = _root_of(file), _split_of(file)
         self.name = root.name if part in ("instances", "annotations") else f"{root.name}/{part}"
         self.classes = self._instances.classes
         self.ids = tuple(self._instances.entries)
         self.skipped = tuple(self._instances.skipped)
-        places = [root / part, root / "images" / part, root / "images", root]
-        self._images = find_images(self.ids, [images, images / part] if images else places)
+        self._images = image_folder(file, self.ids, images)
 
     @staticmethod
     def matches(path: Path) -> bool:
@@ -36,6 +35,19 @@ class Coco(Dataset):
         if id not in self._instances.entries:
             raise self._unknown(id)
         return self._instances.load(id, self._images)
+
+
+def image_folder(file: Path, names: tuple[str, ...], images: Path | None) -> Path:
+    """Find the folder that holds a COCO file's images: at `images`, or in the usual places."""
+    root = _root_of(file)
+    # test-dev2017 is a part of test2017, and has no folder of its own.
+    part = re.sub("^(image_info|captions|person_keypoints)_|-dev(?=20)", "", _split_of(file))
+    places = [root / part, root / "images" / part, root / "images", root]
+    return find_images(names, [images, images / part] if images else places)
+
+
+def _root_of(file: Path) -> Path:
+    return file.parent.parent if file.parent.name == "annotations" else file.parent
 
 
 def _split_of(file: Path) -> str:

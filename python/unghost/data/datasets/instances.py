@@ -31,11 +31,12 @@ class Entry:
 class Instances:
     """The classes of a file, and its images by file name. Masks are checked only when read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, document: Any = None, *, masks: bool = True) -> None:
+        """`document` is the file, if it is parsed already. Without `masks`, `load` has no use."""
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.skipped: list[Skipped] = []
-        document = read_json(path)
+        document = read_json(path) if document is None else document
         for key in _LISTS:
             if not isinstance(document, dict) or not isinstance(document.get(key), list):
                 raise UnghostError(
@@ -59,7 +60,8 @@ class Instances:
                 self.skipped.append(Skipped(item, reason))
             elif not (name and is_background(name)):
                 # As text, polygons take a quarter of the memory that Python's floats do.
-                shape = json.dumps(record.get("segmentation"), separators=(",", ":"))
+                shape = record.get("segmentation") if masks else None
+                shape = json.dumps(shape, separators=(",", ":"))
                 entry.annotations.append((item, name, shape))
 
     def load(self, file_name: str, folder: Path, rename: Mapping[str, str] | None = None) -> Sample:

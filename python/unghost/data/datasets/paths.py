@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 
 from unghost._errors import UnghostError
@@ -37,11 +37,39 @@ def find_images(names: tuple[str, ...], places: list[Path]) -> Path:
     )
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def walk(folder: Path) -> Iterator[Path]:
     """Yield the files at any depth, in order of name, without hidden ones."""
-    if (real := folder.resolve()) in above:  # a link to a folder above it
+    return (folder / name for name in scan(os.fspath(folder)))
+
+
+def scan(
+    folder: str,
+    prefix: str = "",
+    on_error: Callable[[str, OSError], None] | None = None,
+    above: tuple[str, ...] = (),
+) -> Iterator[str]:
+    """`walk` as relative names after `prefix`, with no system call per file.
+
+    `on_error` is told of each folder that cannot be listed; without it, that raises.
+    """
+    if (real := os.path.realpath(folder)) in above:  # a link to a folder above it
         return
-    for name in sorted(os.listdir(folder)):
-        if not name.startswith("."):
-            path = folder / name
-            yield from walk(path, (*above, real)) if path.is_dir() else [path]
+    try:
+        with os.scandir(folder) as found:
+            entries = sorted((e.name, _is_folder(e)) for e in found if not e.name.startswith("."))
+    except OSError as error:
+        if on_error is None:
+            raise
+        on_error(prefix.rstrip("/") or folder, error)
+        return
+    for name, is_folder in entries:
+        if is_folder:
+            below = os.path.join(folder, name)
+            yield from scan(below, f"{prefix}{name}/", on_error, (*above, real))
+        else:
+            yield prefix + name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # Unlike the entry's own method, isdir does not raise for a link to itself.
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
