@@ -1,0 +1,80 @@
+"""How long a report takes to build, and to open in Chromium.
+
+    python bench/report.py PHOTOS [IMAGESxPROMPTS ...]
+
+The runs are made up: random presences and labels, and 28 x 28 maps. The photos are real, taken in
+turn from the folder PHOTOS and each given a name of its own. It needs the `test` extra.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from support.browser import chromium_page
+from support.written_runs import write_run
+
+OPENINGS = 5
+# From the start of navigation to the frame after the first overlay is drawn.
+FIRST_OVERLAY = """() => new Promise((done) => {
+  const look = () => document.querySelector("canvas.drawn")
+    ? requestAnimationFrame(() => done(performance.now())) : requestAnimationFrame(look);
+  look();
+})"""
+# A child's own high-water mark; getrusage would count this process's too.
+BUILD = """import sys; from unghost.report.writing import write_report
+write_report(sys.argv[1], out=sys.argv[2])
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))"""
+
+
+def made_up_run(scratch: Path, photos: list[Path], images: int, prompts: int, kept: bool) -> Path:
+    rng, names = np.random.default_rng(0), [f"{number:06}.jpg" for number in range(images)]
+    for number, name in enumerate(names):
+        os.symlink(photos[number % len(photos)], scratch / name)
+    labelled = rng.random((images, prompts), np.float32) < 0.1
+    logits = 2 * rng.standard_normal((images, prompts), np.float32)
+    scores = 1 / (1 + np.exp(4 - logits - np.float32(6) * labelled))
+    words = [f"prompt {number}" for number in range(prompts)]
+    grid = np.outer(np.hanning(28), np.hanning(28))
+    return write_run(scratch / "run", scratch, names, words, scores, labelled, grid=grid, kept=kept)
+
+
+def opening_seconds(report: Path) -> float:
+    with chromium_page(viewport={"width": 1440, "height": 900}) as page:
+        page.goto(report.as_uri())
+        seconds = page.evaluate(FIRST_OVERLAY) / 1000
+        assert (page.errors, page.outside_requests) == ([], [])
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("sizes", nargs="*", default=["100x1000", "10000x10"])
+    parser.add_argument("--no-maps", action="store_true", help="Only build, from rows alone.")
+    arguments = parser.parse_args()
+    photos = sorted(arguments.photos.resolve().glob("*.jpg"))
+    for size in arguments.sizes:
+        images, prompts = map(int, size.split("x"))
+        with tempfile.TemporaryDirectory() as scratch:
+            run = made_up_run(Path(scratch), photos, images, prompts, not arguments.no_maps)
+            report, start = Path(scratch, "report.html"), time.perf_counter()
+            kilobytes = int(subprocess.check_output([sys.executable, "-c", BUILD, run, report]))
+            line = f"{size}: built in {time.perf_counter() - start:.0f} s"
+            line += f" with {kilobytes / 1e3:.0f} MB; page {report.stat().st_size / 1e6:.1f} MB"
+            if not arguments.no_maps:
+                times = [opening_seconds(report) for _ in range(OPENINGS)]
+                line += f"; opens in {statistics.median(times):.2f} s"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+const $ = (id) => document.getElementById(id);
+const report = JSON.parse($("content").textContent);
+
+// Strings become text nodes, so nothing in the data is ever parsed as HTML.
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.filter((child) => child !== null));
+  return element;
+}
+const fold = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+const whole = new Intl.NumberFormat("en").format;
+const count = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
+const decimal = (value) => (value === null ? "n/a" : value.toFixed(2));
+const address = (state) => "#" + new URLSearchParams(state);
+const fact = (term, value) => [make("dt", {}, term), make("dd", {}, value)];
+const soft = (text) => make("p", { className: "soft" }, text);
+const armName = (arm) => (arm === "osp" ? "OSP" : arm);
+const SCORE = report.score === "peak" ? "Peak" : "Presence";
+
+function percent(part, of = 1) {
+  if (part === null || !of) return "n/a";
+  const share = (100 * part) / of;
+  return share > 0 && share < 0.05 ? "<0.1%" : `${share.toFixed(1)}%`;
+}
+
+function section(title, about, ...children) {
+  return make("section", {},
+    make("div", { className: "title" }, make("h2", {}, title), soft(about)), ...children);
+}
+
+// Items are made a page at a time, so the page's speed does not depend on their number.
+function paged(parent, items, build, first, page) {
+  const button = make("button", { className: "button more" });
+  function extend(by) {
+    const done = parent.childElementCount;
+    parent.append(...items.slice(done, done + by).map((item, i) => build(item, done + i)));
+    const left = items.length - parent.childElementCount;
+    button.textContent = left > page ? `Show ${page} more of ${whole(left)}` : `Show ${left} more`;
+    button.hidden = !left;
+    return parent.children[done];
+  }
+  button.onclick = () => extend(page).querySelector("a, button").focus({ preventScroll: true });
+  extend(first);
+  return button;
+}
+
+function histogram(bins) {
+  // Logarithmic, or the images without the prompt would flatten every other bar.
+  const tallest = Math.log1p(Math.max(1, ...bins));
+  const edge = (i) => (i / bins.length).toFixed(1);
+  const label = bins.map((n, i) => `${edge(i)} to ${edge(i + 1)}: ${whole(n)}`).join("\n");
+  const bars = bins.map((n, i) => {
+    const bar = make("i", { className: i / bins.length >= report.cut ? "seen" : "" });
+    bar.style.height = `${(100 * Math.log1p(n)) / tallest}%`;
+    return bar;
+  });
+  return make("span", { className: "histogram", title: label, role: "img", ariaLabel: label }, ...bars);
+}

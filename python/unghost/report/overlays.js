@@ -1,0 +1,128 @@
+const blobs = {};
+const blob = (kind, index) => (blobs[kind] ??= $(kind).textContent.split(" "))[index];
+const photos = report.photos.map(([name, width, height], index) => ({ name, width, height, index }));
+const examples = report.examples.map(([photo, prompt, labelled, presence, peak, area, maps]) => (
+  { photo: photos[photo], prompt, labelled, presence, peak, area, maps }));
+const promptNumbers = new Map(report.prompts.map((prompt, index) => [prompt.name, index]));
+let shownArm = 0, enlarged = null;
+
+const HEAT = [[0, 0, 4], [66, 10, 104], [147, 38, 103], [221, 81, 58], [252, 165, 10], [252, 255, 164]];
+const PALETTE = new Uint32Array(Uint8ClampedArray.from({ length: 1024 }, (_, i) => {
+  const value = (i >> 2) / 255, at = value * (HEAT.length - 1), low = Math.min(at | 0, HEAT.length - 2);
+  // Cold cells only dim the photo, so that it can still be made out.
+  if (i % 4 === 3) return 255 * (0.6 + 0.4 * Math.min(1, 2 * value));
+  return HEAT[low][i % 4] + (at - low) * (HEAT[low + 1][i % 4] - HEAT[low][i % 4]);
+}).buffer);
+
+// The grid is stretched over the whole canvas first, and coloured afterwards.
+function draw(canvas) {
+  const [index, width, height] = canvas.map, cells = atob(blob("grids", index));
+  const grid = new ImageData(width, height);
+  for (let i = 0; i < width * height; i++) grid.data.set([cells.charCodeAt(i) || 0, 0, 0, 255], 4 * i);
+  const small = make("canvas", { width, height });
+  small.getContext("2d", { willReadFrequently: true }).putImageData(grid, 0, 0);
+  const context = canvas.getContext("2d", { willReadFrequently: true });
+  context.drawImage(small, 0, 0, canvas.width, canvas.height);
+  const image = context.getImageData(0, 0, canvas.width, canvas.height);
+  const pixels = new Uint32Array(image.data.buffer);
+  for (let i = 0; i < pixels.length; i++) pixels[i] = PALETTE[image.data[4 * i]];
+  context.putImageData(image, 0, 0);
+  canvas.className = "drawn";
+}
+const painter = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) {
+    if (isIntersecting) painter.unobserve(target), draw(target);
+  }
+}, { rootMargin: "400px" });
+
+// With `map` undefined, the photo alone; null is a map that was not kept.
+function picture({ photo }, map) {
+  const frame = make("span", { className: "picture" });
+  if (photo.width) {
+    const src = "data:image/webp;base64," + blob("thumbnails", photo.index);
+    frame.append(make("img", { src, alt: "", decoding: "async" }));
+  }
+  if (map) {
+    const [width, height] = photo.width ? [photo.width, photo.height] : [4 * map[1], 4 * map[2]];
+    painter.observe(frame.appendChild(make("canvas", { width, height, map })));
+  }
+  const lacking = [photo.width ? "" : "Photo not found", map === null ? "Map not kept" : ""];
+  if (lacking.some(Boolean)) frame.append(make("span", {}, lacking.filter(Boolean).join(" · ")));
+  return frame;
+}
+
+function verdict(example) {
+  const seen = example[report.score] >= report.cut;
+  if (example.labelled === null) return make("span", { className: "soft" }, seen ? "seen" : "not seen");
+  if (example.labelled) return make("span", { className: seen ? "good" : "warn" }, seen ? "labelled" : "missed");
+  return make("span", { className: seen ? "bad" : "soft" }, seen ? "hallucinated" : "absent");
+}
+
+function promptLink(name) {
+  const number = promptNumbers.get(name);
+  if (number === undefined) return make("span", { title: name }, name);
+  return make("a", { href: address({ prompt: number }), title: name }, name);
+}
+
+function card(list, rank) {
+  const example = list[rank], name = example.photo.name;
+  const button = make("button",
+    { ariaLabel: `Enlarge ${example.prompt} in ${name}`, onclick: () => enlarge(list, rank) });
+  const area = make("span", { className: "soft" });
+  const article = make("article", {}, button,
+    make("p", {}, promptLink(example.prompt), make("span", { title: SCORE }, decimal(example[report.score]))),
+    make("p", {}, verdict(example), area),
+    make("p", { className: "soft" }, make("span", { title: name }, name)));
+  article.refresh = () => {
+    const map = example.maps[shownArm];
+    button.replaceChildren(picture(example, map));
+    area.textContent = `area ${percent(map ? map[4] : example.area)}`;
+  };
+  article.refresh();
+  return article;
+}
+
+function cards(list, first) {
+  const grid = make("div", { className: "cards" });
+  return [grid, paged(grid, list, (_, rank) => card(list, rank), first, 48)];
+}
+
+function enlarge(list, rank) {
+  rank = (rank + list.length) % list.length;
+  enlarged = { list, rank };
+  const example = list[rank];
+  const figure = (map, caption) => make("figure", {}, picture(example, map), make("figcaption", {}, caption));
+  const overlays = report.arms.map((arm, i) => {
+    const map = example.maps[i], [peak, area] = map ? map.slice(3) : [example.peak, example.area];
+    return figure(map, `${armName(arm)}: peak ${peak ?? "n/a"}, area ${percent(area)}`);
+  });
+  $("large-title").textContent = `${example.prompt} (${rank + 1} of ${list.length})`;
+  $("large-pictures").replaceChildren(figure(undefined, "Photo"), ...overlays);
+  const name = example.photo.name;
+  $("large-facts").replaceChildren(
+    ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)),
+    ...fact(SCORE, make("span", {}, `${decimal(example[report.score])}, `, verdict(example))));
+  if (!$("large").open) $("large").showModal();
+}
+const step = (by) => enlarge(enlarged.list, enlarged.rank + by);
+
+function setUpOverlays() {
+  function choose(arm) {
+    shownArm = arm;
+    for (const article of document.querySelectorAll("article")) article.refresh();
+  }
+  $("arms").append(...report.arms.map((arm, i) => make("label", {},
+    make("input", { type: "radio", name: "arm", checked: i === shownArm, onchange: () => choose(i) }),
+    armName(arm))));
+  $("arms").hidden = report.arms.length < 2;
+  $("hottest").textContent = report.scale === "raw" ? "peak" : "1";
+  const fade = () => document.body.style.setProperty("--opacity", $("opacity").value / 100);
+  $("opacity").oninput = fade;
+  $("legend").querySelector("i").style.background = `linear-gradient(90deg, ${HEAT.map((c) => `rgb(${c})`)})`;
+  $("previous").onclick = () => step(-1);
+  $("next").onclick = () => step(1);
+  $("large").onkeydown = ({ key }) => {
+    if (key === "ArrowLeft" || key === "ArrowRight") step(key === "ArrowLeft" ? -1 : 1);
+  };
+  fade();
+}

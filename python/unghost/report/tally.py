@@ -1,0 +1,113 @@
+"""One pass over any number of rows: each prompt's counts, and the rows worth showing.
+
+Memory grows with the number of prompts, never with the number of rows.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from unghost.report.source import Row
+
+BINS = 10
+COUNTS = ("rows", "seen", "absent", "hallucinations", "present", "misses")
+OVERALL_PER_TOP = 6
+# Saturated scores tie. This is too small a weight to reorder any that differ visibly.
+_TIE_WEIGHT = 1e-12
+
+
+class Leaders:
+    """The `most` rows with the highest keys in each group. Of equals, the first stays."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._rows: pa.Table | None = None
+        self._groups, self._keys = np.zeros(0, np.int64), np.zeros(0)
+
+    def add(self, rows: pa.Table, groups: np.ndarray, keys: np.ndarray) -> None:
+        """Rows whose key is -inf or NaN are passed over."""
+        floors = np.full(max(groups.max(), self._groups.max(initial=0)) + 1, -np.inf)
+        last = self._ranks(self._groups) == self._most - 1
+        floors[self._groups[last]] = self._keys[last]
+        rising = np.flatnonzero(keys > floors[groups])
+        if not rising.size:
+            return
+        groups = np.concatenate([self._groups, groups[rising]])
+        keys = np.concatenate([self._keys, keys[rising]])
+        rows = rows.take(rising)
+        if self._rows is not None:
+            rows = pa.concat_tables([self._rows, rows])
+        order = np.lexsort((-keys, groups))
+        kept = order[self._ranks(groups[order]) < self._most]
+        self._rows, self._groups, self._keys = rows.take(kept), groups[kept], keys[kept]
+
+    def by_group(self, wanted: Sequence[int]) -> dict[int, list[Row]]:
+        found = defaultdict(list)
+        if self._rows is not None:
+            kept = np.flatnonzero(np.isin(self._groups, wanted))
+            rows = self._rows.take(kept).to_pylist()
+            for group, row in zip(self._groups[kept].tolist(), rows, strict=True):
+                found[group].append(row)
+        return found
+
+    @staticmethod
+    def _ranks(sorted_groups: np.ndarray) -> np.ndarray:
+        return np.arange(len(sorted_groups)) - sorted_groups.searchsorted(sorted_groups)
+
+
+class Tally:
+    def __init__(self, top: int, *, score: str, cut: float, ghosts: bool = False) -> None:
+        """A prompt is seen where the column `score` reaches `cut`."""
+        self._score, self._cut = score, cut
+        self.prompts: dict[str, int] = {}
+        self.counts = np.zeros((0, len(COUNTS)), np.int64)
+        self.histograms = np.zeros((0, BINS), np.int64)
+        names = ["hallucinations", *["ghosts"] * ghosts, "misses", "strongest", "doubtful"]
+        self.per_prompt = {name: Leaders(top) for name in names}
+        self.overall = {name: Leaders(OVERALL_PER_TOP * top) for name in names}
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        if not batch.num_rows:
+            return
+        rows = pa.Table.from_batches([batch])
+        prompts = self._numbers(batch["prompt"])
+        score, peak, area = (
+            batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)
+            for name in (self._score, "peak", "area")
+        )
+        present, absent = (
+            labels.fill_null(False).to_numpy(zero_copy_only=False)
+            for labels in (batch["labelled"], pc.invert(batch["labelled"]))
+        )
+        seen = score >= self._cut
+        flags = (np.ones_like(seen), seen, absent, absent & seen, present, present & ~seen)
+        for column, flag in enumerate(flags):
+            self.counts[:, column] += np.bincount(prompts[flag], minlength=len(self.prompts))
+        bins = (np.nan_to_num(score) * BINS).clip(0, BINS - 1).astype(np.int64)
+        binned = np.bincount(prompts * BINS + bins, minlength=self.histograms.size)
+        self.histograms += binned.reshape(-1, BINS)
+
+        tie = np.nan_to_num(peak if self._score == "presence" else area).clip(0, 1)
+        strength = score + _TIE_WEIGHT * tie
+        keys = {
+            "hallucinations": np.where(absent & seen, strength, -np.inf),
+            "ghosts": np.where(absent & (area > 0), area, -np.inf),
+            "misses": np.where(present & ~seen, -strength, -np.inf),
+            "strongest": strength,
+            "doubtful": -abs(score - self._cut),
+        }
+        for name in self.overall:
+            self.per_prompt[name].add(rows, prompts, keys[name])
+            self.overall[name].add(rows, np.zeros_like(prompts), keys[name])
+
+    def _numbers(self, prompts: pa.Array) -> np.ndarray:
+        encoded = prompts.dictionary_encode()
+        names = encoded.dictionary.to_pylist()
+        numbers = np.array([self.prompts.setdefault(name, len(self.prompts)) for name in names])
+        if new := len(self.prompts) - len(self.counts):
+            self.counts = np.pad(self.counts, ((0, new), (0, 0)))
+            self.histograms = np.pad(self.histograms, ((0, new), (0, 0)))
+        return numbers[encoded.indices.to_numpy()]
