@@ -60,6 +60,11 @@ def read_text(
     return unicodedata.normalize("NFC", text) if compose else text
 
 
+def visible(text: str) -> str:
+    """Drop control characters and colour codes, which JSON's escapes carry past `read_text`."""
+    return _CONTROL.sub("", _INVISIBLE.sub("", text))
+
+
 def _decode(data: bytes, name: str) -> str:
     marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
     encoding = marked or _unmarked_utf16(data) or "utf-8"

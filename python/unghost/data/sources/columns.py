@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unghost._errors import UnghostError
 from unghost.data.delimited import column_name
 from unghost.data.sources.base import escaped
+from unghost.data.text import visible
 
 _IMAGE = "(image|img|photo|picture)"
 # Each role's names, in falling order of how surely they mean it.
@@ -100,8 +101,8 @@ def _text_entries(cell: str) -> tuple[str, ...] | None:
             return _cleaned(json.loads(cell))
         if _PYTHON_LIST.fullmatch(cell):
             return _cleaned(map(_unquoted, re.findall(_QUOTED, cell)))
-        if re.match(r"\[\s*['\u2018\u201c{]", cell):
-            raise ValueError("a list that is cut short, or has the wrong quotes")
+        if re.match(r"\[\s*['\u2018\u201c{]|\[[^\[\]]*,[^\[\]]*\]$", cell):
+            raise ValueError("a list that is cut short, or lacks its quotes")
     except (ValueError, SyntaxError, RecursionError):
         raise UnghostError(f'{cell[:60]!r} is not a valid list; write ["cat", "dog"]') from None
     return _cleaned(re.split(r"[;|\n]", cell)) or None
@@ -120,7 +121,8 @@ def _cleaned(values: Iterable[Any]) -> tuple[str, ...]:
         if type(value) is float and value.is_integer():
             value = int(value)
         if type(value) in (str, int):
-            words.append(unicodedata.normalize("NFC", escaped(" ".join(str(value).split()))))
+            word = " ".join(visible(str(value)).split())
+            words.append(unicodedata.normalize("NFC", escaped(word)))
         elif value is not None:
             raise UnghostError(f"{value!r:.60} is not a prompt or a label; write it as text")
     return tuple(dict.fromkeys(filter(None, words)))

@@ -70,7 +70,10 @@ def _path(path: object) -> str:
         )
     if not (name := os.fsdecode(path)):
         raise UnghostError("The path of the images is empty; pass a folder, a glob or a manifest.")
-    return name if is_url(name) else tidy(os.path.expanduser(name).replace(os.sep, "/"))
+    if is_url(name):
+        return name
+    name = os.path.expanduser(name).replace(os.sep, "/")
+    return tidy(name + "**" if name.endswith("/") and is_pattern(name) else name)  # folders only
 
 
 def _folder(path: PathLike) -> str:

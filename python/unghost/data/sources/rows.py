@@ -13,7 +13,7 @@ from unghost.data.images import image_suffixes
 from unghost.data.sources.columns import Columns, find_columns, names_images, no_image_column
 
 _MAX_TITLE_LINES = 30
-_COMMENT = re.compile(r"(#|//)(\s|$)")
+_COMMENT = re.compile(r"(#|//)(\s|$)|```\w*$")
 
 
 class Row(NamedTuple):
@@ -29,44 +29,49 @@ class Row(NamedTuple):
 def text_rows(text: str, source: str, *, is_table: bool) -> Iterator[Row]:
     """Read a table with a header, or else a list of paths. `is_table`: the file is named as one."""
     text, hinted = take_hint(text)
-    head = list(
-        islice(((n, s) for n, s in enumerate(lines(text), 1) if s.strip()), _MAX_TITLE_LINES)
-    )
+    head = list(islice(_filled_lines(text), _MAX_TITLE_LINES))
     suffixes = image_suffixes()
+    if header := _find_header(head, hinted or DELIMITERS, suffixes):
+        number, delimiter = header
+        # A title's quotes need not pair up.
+        body = "\n" * (number - 1) + text.split("\n", number - 1)[-1]
+        return _table_rows(read_rows(body, delimiter, source), source)
+    # With no header, only a column of paths alone can be told for what it is.
+    first = head[0][1] if head else ""
+    cells = re.split(r"\s*[,;|\t]\s*| (?=\d+$)", first.replace('"', ""))
+    is_image = [suffix_of(cell) in suffixes for cell in cells]
+    if any(is_image[:-1]) or (is_table and head and not is_image[-1]):
+        raise no_image_column(cells, source)
+    # Windows' "Copy as path" adds quotes.
+    return (Row(f"line {n}", re.sub('^"(.*)"$', r"\1", line)) for n, line in _filled_lines(text))
+
+
+def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines(text), 1):
+        if (line := line.strip()) and not _COMMENT.match(line):
+            yield number, line
+
+
+def _find_header(
+    head: list[tuple[int, str]], delimiters: str, suffixes: frozenset[str]
+) -> tuple[int, str] | None:
+    """The header's line and the delimiter. A title may say "Images" too, but is narrower."""
+    best, best_width = None, 0
     for number, line in head:
-        splits = {d: _cells(line, d) for d in hinted or DELIMITERS}
+        splits = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
         if any(suffix_of(cell) in suffixes for cells in splits.values() for cell in cells):
             break  # the body has begun
-        fitting = [d for d, cells in splits.items() if any(map(names_images, cells))]
-        if fitting:
-            delimiter = max(fitting, key=lambda d: len(splits[d]))
-            # Under a one-column header, a comma is part of the path.
-            delimiter = delimiter if len(splits[delimiter]) > 1 else NO_DELIMITER
-            # A title's quotes need not pair up.
-            body = "\n" * (number - 1) + text.split("\n", number - 1)[-1]
-            return _table_rows(read_rows(body, delimiter, source), source)
-    paths = [line.strip().strip('"') for _, line in head]
-    if is_table and paths and not _is_list(paths, suffixes):
-        first = head[0][1]
-        raise no_image_column(_cells(first, max(DELIMITERS, key=first.count)), source)
-    return _path_rows(text)
-
-
-def _is_list(paths: list[str], suffixes: frozenset[str]) -> bool:
-    """With no header, only a column of images alone can be told for what it is."""
-    return suffix_of(paths[0]) in suffixes and not all(re.search("[,;|\t]", p) for p in paths)
+        for delimiter, cells in splits.items():
+            width = sum(map(bool, cells))
+            if (width > best_width or best_width == 1) and any(map(names_images, cells)):
+                # Under a one-column header, a comma is part of the path.
+                splitting = any(d in line for d in delimiters)
+                best, best_width = (number, delimiter if splitting else NO_DELIMITER), width
+    return best
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
-
-
-def _path_rows(text: str) -> Iterator[Row]:
-    for number, line in enumerate(lines(text), 1):
-        path = line.strip()
-        if path and not _COMMENT.match(path):
-            # Windows' "Copy as path" adds quotes.
-            yield Row(f"line {number}", path[1:-1] if path[0] == path[-1] == '"' else path)
 
 
 def _table_rows(rows: Iterator[tuple[int, list[str]]], source: str) -> Iterator[Row]:
@@ -90,15 +95,14 @@ def _row(place: str, cells: Sequence[Any], columns: Columns) -> Row:
 
 
 def json_line_rows(text: str, source: str) -> Iterator[Row]:
-    for number, line in enumerate(lines(text), 1):
-        if (line := line.strip()) and not _COMMENT.match(line):
-            try:
-                record = json.loads(line.removesuffix(","))
-            except (ValueError, RecursionError) as error:
-                problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
-                yield Row(f"line {number}", problem=f"{problem}; write one whole record a line")
-            else:
-                yield _record_row(f"line {number}", record, source)
+    for number, line in _filled_lines(text):
+        try:
+            record = json.loads(line.removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
+            yield Row(f"line {number}", problem=f"{problem}; write one whole record a line")
+        else:
+            yield _record_row(f"line {number}", record, source)
 
 
 def json_rows(document: Any, source: str) -> Iterable[Row]:
