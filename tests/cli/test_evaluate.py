@@ -2,12 +2,14 @@ import csv
 import json
 from pathlib import Path
 
+import fsspec
 import pytest
 from PIL import Image
 
 import unghost
 from support.tiny_datasets import write_coco
 from unghost import evaluation
+from unghost.cli.options import ModelFlags
 
 SEARCH = ("--atom-counts", "1,4", "--cosine-limits", "0.9,0.97")
 
@@ -118,6 +120,7 @@ def test_ablation_writes_an_evaluation_and_no_preset(run):
         (["evaluate"], "unghost-evaluation/evaluation.json"),
         (["evaluate", "--out", "."], "table.md"),
         (["evaluate", "--out", "."], "rows.csv"),
+        (["evaluate", "--out", "."], "maps.parquet"),
         (["evaluate", "--out", "."], "metrics-absent.png"),
         (["tune"], "unghost-preset.json"),
         (["tune", "--ablation"], "unghost-ablation/evaluation.json"),
@@ -139,20 +142,50 @@ def test_nothing_is_overwritten(run, command, earlier):
         (["evaluate", "--cut", "best"], "Unknown cut"),
         (["evaluate", "--coverage", "a lot"], "--coverage"),
         (["evaluate", "--coverage", "0.5"], "a least and a greatest"),
-        (["evaluate", "--coverage", "0.9,0.95"], "4 without a pair"),
+        (["evaluate", "--control", "random"], "Unknown control"),
+        (["evaluate", "--limit", 0], "limit"),
+        (["evaluate", "--faithfulness-steps", 1], "2 or more"),
+        (["evaluate", "--scale", "raw"], "minmax or calibrated"),
+        (["evaluate", "--method", "legrad", "--method", "cam", "--layers", 2], "last layer only"),
+        (["evaluate", "--workers", 2], "workers"),
+        (["evaluate", "--out", "nowhere://results"], "Cannot open"),
         (["evaluate", "--preset", "nowhere.json"], "no preset"),
         (["evaluate", "--format", "yolo"], "yolo"),
         (["evaluate", "--out", "données/instances.json"], "Cannot make the folder"),
         (["tune", "--atom-counts", "1.5"], "--atom-counts"),
+        (["tune", "--atom-counts", "2,-1"], "max_atoms"),
+        (["tune", "--cosine-limits", "1.5"], "max_cosine"),
+        (["tune", "--protocol", "present"], "Unknown protocol"),
+        (["tune", "--scale", "raw"], "minmax or calibrated"),
+        (["tune", "--out", "memory://preset.json"], "not a URL"),
+        (["tune", "--ablation", "--atom-counts", "-1"], "max_atoms"),
         (["tune", "--objective", "speed"], "Unknown objective"),
         (["tune", "--max-atoms", 2, *SEARCH], "both fixed and searched"),
         (["tune", "--ablation", "--objective", "miou"], "searches nothing"),
     ],
 )
-def test_a_mistake_is_one_line(run, command, message):
+def test_a_mistake_is_one_line_before_the_model_loads(run, command, message, monkeypatch):
+    monkeypatch.setattr(ModelFlags, "load", lambda self: pytest.fail("the model was loaded"))
     done = run(*command)
+    assert (done.status, done.out) == (2, "")
+    (line,) = done.err.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_a_dataset_without_a_pair_is_one_line(run):
+    done = run("evaluate", "--coverage", "0.9,0.95")
     assert (done.status, done.out) == (2, "")
     *progress, line = done.err.splitlines()
     assert all(each.startswith(("Loading", "Encoding", "Images")) for each in progress if each)
     assert line.startswith("error: ")
-    assert message in line
+    assert "4 without a pair" in line
+
+
+@pytest.mark.parametrize("command", [["evaluate"], ["tune", "--ablation", "--atom-counts", 2]])
+def test_a_url_gets_the_files_that_a_folder_gets(run, command, tmp_path):
+    flags, url = ["--protocol", "absent", "--scale", "minmax"], f"memory://{tmp_path.name}/out"
+    assert [run(*command, *flags, "--out", out).status for out in (url, "out")] == [0, 0]
+    assert dict(fsspec.get_mapper(url)) == {f.name: f.read_bytes() for f in Path("out").iterdir()}
+    assert sorted(path.name for path in Path().iterdir()) == ["données", "out"]
+    assert "already exists" in run(*command, *flags, "--out", url).err

@@ -278,7 +278,7 @@ def test_images_and_scores_are_not_kept(explainer, tmp_path, monkeypatch):
         result = evaluate(explainer, dataset, protocols="other-object", scale="minmax", tiles=1)
     finally:
         tracemalloc.stop()
-    assert max(alive) == 1
+    assert max(alive) == 0
     assert held[1] - held[0] < 3000  # less than one image's scores
     assert len(list(result.rows())) == 24 * 2 * 2
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from unghost._errors import UnghostError
 from unghost._files import make_folder, require_new
+from unghost._places import Place, is_url
 from unghost._text import account
 from unghost.cli.options import (
     METHOD_HELP,
@@ -16,6 +17,7 @@ from unghost.cli.options import (
     MethodsFlag,
     ModelFlags,
     PairFlags,
+    RayFlags,
     numbers,
     with_flag_groups,
 )
@@ -34,6 +36,7 @@ def evaluate(
     pairs: PairFlags,
     model: ModelFlags,
     maps: MapFlags,
+    cluster: RayFlags,
     method: MethodsFlag = None,
     protocol: Annotated[
         list[str] | None, Option(help="absent or other-object. By default, both.")
@@ -47,17 +50,19 @@ def evaluate(
     faithfulness_steps: Annotated[
         int, Option(help="Steps of insertion and deletion, which are slow. The paper has 20.")
     ] = 0,
-    out: Annotated[Path, Option(help="The folder to write to.")] = Path("unghost-evaluation"),
+    out: Annotated[str, Option(help="The folder or URL to write to.")] = "unghost-evaluation",
     as_json: JsonFlag = False,
 ) -> None:
     """Measure plain and OSP maps against a dataset's masks."""
     from unghost import evaluation
+    from unghost.evaluation._deferred import DeferredExplainer
     from unghost.evaluation._protocols import PROTOCOLS
 
-    options, opened = maps.options(), layout.open(dataset)
+    checked = [maps.options(each) for each in method] if method else [maps.options()]
+    options, opened = checked[0] | {"method": None}, layout.open(dataset)
     _claim(out)
     result = evaluation.evaluate(
-        model.load(),
+        DeferredExplainer(model.load),
         opened,
         methods=method,
         protocols=protocol or PROTOCOLS,
@@ -65,6 +70,7 @@ def evaluate(
         cut=cut,
         faithfulness_steps=faithfulness_steps,
         **pairs.arguments(),
+        **cluster.arguments(),
         **options,
     )
     _finish(result, out, as_json)
@@ -92,14 +98,17 @@ def tune(
         bool, Option("--ablation", help="Do not tune: report each of the atom counts.")
     ] = False,
     out: Annotated[
-        Path | None, Option(help="By default unghost-preset.json, or the folder unghost-ablation.")
+        str | None,
+        Option(help="By default unghost-preset.json, or the folder unghost-ablation (or a URL)."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Search the threshold, max-atoms and max-cosine on 20 images (--limit), and write a preset."""
     from unghost import evaluation
+    from unghost.evaluation._deferred import DeferredExplainer
 
     options, opened = maps.options(method), layout.open(dataset)
+    explainer = DeferredExplainer(model.load)
     arguments: dict[str, Any] = pairs.arguments() | {
         "protocol": protocol,
         "atom_counts": numbers(atom_counts, int, "--atom-counts"),
@@ -109,15 +118,17 @@ def tune(
             raise UnghostError(
                 "--ablation searches nothing: drop --objective, --cosine-limits and --betas."
             )
-        _claim(out := out or Path("unghost-ablation"))
-        _finish(evaluation.ablate(model.load(), opened, **arguments, **options), out, as_json)
+        _claim(out := out or "unghost-ablation")
+        _finish(evaluation.ablate(explainer, opened, **arguments, **options), out, as_json)
         return
-    require_new(out := out or Path("unghost-preset.json"))
-    make_folder(out.parent)
+    if is_url(out := out or "unghost-preset.json"):
+        raise UnghostError("A preset is a file on this machine: give --out a path, not a URL.")
+    require_new(Path(out))
+    make_folder(Path(out).parent)
     arguments["cosine_limits"] = numbers(cosine_limits, float, "--cosine-limits")
     arguments["betas"] = numbers(betas, float, "--betas")
     tuning = evaluation.tune(
-        model.load(), opened, objective=objective or "gap", **arguments, **options
+        explainer, opened, objective=objective or "gap", **arguments, **options
     )
     tuning.save(out)
     content = tuning.to_dict()
@@ -135,17 +146,17 @@ def _cell(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
 
 
-def _claim(folder: Path) -> None:
+def _claim(folder: str) -> None:
     from unghost.evaluation._result import FILES
 
-    require_new(*map(make_folder(folder).joinpath, FILES))
+    Place(folder).require_new(FILES)
 
 
-def _finish(result: "Evaluation", folder: Path, as_json: bool) -> None:
+def _finish(result: "Evaluation", folder: str, as_json: bool) -> None:
     result.save(folder)
     if as_json:
         print_json(result.to_dict())
     else:
         for line in result.table().splitlines():
             print_line(line)
-    note(f"Wrote the table, JSON, rows and plots to {folder}")
+    note(f"Wrote the table, JSON, rows, maps and plots to {Place(folder)}")

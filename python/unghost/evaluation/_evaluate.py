@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Unpack
 
-from unghost import _checks
+from unghost import _checks, _cluster
 from unghost._errors import UnghostError
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
@@ -14,7 +15,8 @@ from unghost.dictionary import default_vocabulary
 from unghost.evaluation._protocols import PROTOCOLS, DatasetLike, Walk
 from unghost.evaluation._result import Evaluation, measure
 from unghost.evaluation._scorer import PLAIN, WITH_OSP, AnyPlan, Arm
-from unghost.evaluation._setup import settings_per_method, tuned_on
+from unghost.evaluation._setup import require_scaled_maps, settings_per_method, tuned_on
+from unghost.evaluation._spread import spread_visits
 from unghost.evaluation._summary import CUT_RULES
 from unghost.models.encoder import DualEncoder
 
@@ -34,6 +36,8 @@ def evaluate(
     coverage: tuple[float, float] = (0.02, 0.98),
     limit: int | None = None,
     seed: int = 0,
+    ray: bool | str = False,
+    workers: int | None = None,
     **options: Unpack[Options],
 ) -> Evaluation:
     """Measure maps with and without OSP. All methods share each image's forward passes.
@@ -54,6 +58,9 @@ def evaluate(
         coverage: The least and the greatest share of an image that a positive covers.
         limit: Stop after this many usable images, drawn at random.
         seed: For the negatives, the folds, the controls and the bootstrap.
+        ray: Spread the images over a Ray cluster: its address, or True for the one that is
+            running, or else a new one on this machine.
+        workers: How many of Ray's actors load the model.
         **options: As for `Explainer.explain`.
     """
     walk = Walk(
@@ -69,6 +76,8 @@ def evaluate(
     if _checks.whole_number(faithfulness_steps, "faithfulness_steps", 0) == 1:
         raise UnghostError("One step cannot tell insertion from deletion: use 2 or more.")
     rule = cut_rule(cut, options)
+    require_scaled_maps(options)
+    _cluster.check(ray, workers)
     every = settings_per_method(explainer, walk.dataset, methods, options)
     if "random-atoms" in controls and every[0].osp is None:
         raise UnghostError("The random-atoms control needs OSP: turn it on, or drop the control.")
@@ -78,7 +87,10 @@ def evaluate(
     if "random-weights" in controls:
         noise = explainer._dual("The random-weights control").with_random_vision(seed)
     arms = [arm for each in every for arm in _arms(explainer, walk, each, controls, noise)]
-    return measure(walk, arms, rule, faithfulness_steps)
+    if not ray:
+        return measure(walk, arms, rule, faithfulness_steps)
+    with closing(spread_visits(explainer, walk, arms, faithfulness_steps, ray, workers)) as visits:
+        return measure(walk, arms, rule, faithfulness_steps, walk.tally(visits))
 
 
 def cut_rule(cut: str | None, options: Options) -> str:

@@ -3,8 +3,9 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from unghost import _checks
 from unghost._errors import UnghostError
@@ -15,6 +16,7 @@ from unghost.data.labels import readable
 
 PROTOCOLS = ("absent", "other-object")
 DatasetLike = Dataset | str | os.PathLike[str]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,16 @@ class Pair:
     protocol: str
     positive: str
     negative: str
+
+
+@dataclass(frozen=True)
+class Visit(Generic[T]):
+    """What became of one image. Only a used one has a result."""
+
+    id: str
+    outcome: str  # a key of `Walk.counts`
+    skipped: tuple[Skipped, ...]
+    result: T | None = None
 
 
 class Walk:
@@ -54,17 +66,44 @@ class Walk:
         self.counts = Counter(used=0, unreadable=0, tuned_on=0, without_a_pair=0)
 
     def __iter__(self) -> Iterator[tuple[Sample, list[Pair]]]:
+        return self.results(lambda sample, pairs: (sample, pairs))
+
+    @property
+    def most(self) -> int:
+        """How many images may be used."""
+        return min(len(self.dataset), self._limit or len(self.dataset))
+
+    def order(self) -> list[str]:
         ids = list(self.dataset.ids)
         random.Random(self.seed).shuffle(ids)
-        with progress("Images", min(len(ids), self._limit or len(ids))) as advance:
-            for image_id in ids:
+        return ids
+
+    def results(self, work: Callable[[Sample, list[Pair]], T]) -> Iterator[T]:
+        return self.tally(self.visit(image_id, work) for image_id in self.order())
+
+    def visit(self, image_id: str, work: Callable[[Sample, list[Pair]], T]) -> Visit[T]:
+        """Changes nothing, so that any process may do it."""
+        try:
+            sample = self.dataset.load(image_id)
+        except UnghostError as error:
+            return Visit(image_id, "unreadable", (Skipped(image_id, str(error)),))
+        if self._leave_out and digest(sample.image) in self._leave_out:
+            return Visit(image_id, "tuned_on", sample.skipped)
+        if pairs := list(self._pairs(sample)):
+            return Visit(image_id, "used", sample.skipped, work(sample, pairs))
+        return Visit(image_id, "without_a_pair", sample.skipped)
+
+    def tally(self, visits: Iterable[Visit[T]]) -> Iterator[T]:
+        """Count the visits, which come in `order()`, up to the limit, and yield their results."""
+        with progress("Images", self.most) as advance:
+            for visit in visits:
+                self.skipped += visit.skipped
+                self.counts[visit.outcome] += 1
+                if visit.result is not None:
+                    yield visit.result
+                advance(int(visit.outcome == "used" or self._limit is None))
                 if self.counts["used"] == self._limit:
                     break
-                usable = self._load(image_id)
-                if usable:
-                    self.counts["used"] += 1
-                    yield usable
-                advance(int(bool(usable) or self._limit is None))
         if not self.counts["used"]:
             first = f" The first problem: {self.skipped[0].reason}" if self.skipped else ""
             raise UnghostError(
@@ -85,22 +124,6 @@ class Walk:
             "images": {"in_dataset": len(self.dataset), **self.counts},
             "skipped": [vars(each) for each in self.skipped],
         }
-
-    def _load(self, image_id: str) -> tuple[Sample, list[Pair]] | None:
-        try:
-            sample = self.dataset.load(image_id)
-        except UnghostError as error:
-            self.skipped.append(Skipped(image_id, str(error)))
-            self.counts["unreadable"] += 1
-            return None
-        self.skipped += sample.skipped
-        if self._leave_out and digest(sample.image) in self._leave_out:
-            self.counts["tuned_on"] += 1
-        elif pairs := list(self._pairs(sample)):
-            return sample, pairs
-        else:
-            self.counts["without_a_pair"] += 1
-        return None
 
     def _pairs(self, sample: Sample) -> Iterator[Pair]:
         # Two classes can share a prompt (crane, crane), and then neither is the other's negative.

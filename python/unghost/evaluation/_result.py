@@ -2,15 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from unghost._errors import UnghostError, UnghostWarning
-from unghost._files import make_folder, write_atomically, write_csv, write_json
+from unghost._files import write_atomically, write_csv, write_json
+from unghost._places import Place
 from unghost.evaluation._maps import MapSpool
 from unghost.evaluation._protocols import PROTOCOLS, Walk
-from unghost.evaluation._scorer import Arm, Scorer
+from unghost.evaluation._scorer import Arm, Scored, Scorer
 from unghost.evaluation._spool import Spool
 from unghost.evaluation._summary import Summary
 from unghost.evaluation._table import markdown
@@ -67,10 +69,16 @@ class Evaluation:
         return markdown(self._content)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write evaluation.json, table.md, rows.csv, maps.parquet and two plots per protocol."""
+        """Write evaluation.json, table.md, rows.csv, maps.parquet and two plots per protocol.
+
+        `folder` may be any URL that fsspec or pyarrow can write.
+        """
+        with Place(folder).staged() as path:
+            self._write(path)
+
+    def _write(self, path: Path) -> None:
         from unghost.evaluation._plots import metric_plot, threshold_plot
 
-        path = make_folder(folder)
         write_json(path / JSON_FILE, self._content)
         write_atomically(path / "table.md", self.table().encode(errors="backslashreplace"))
         write_csv(path / "rows.csv", self.rows())
@@ -87,11 +95,17 @@ class Evaluation:
         return self.table()
 
 
-def measure(walk: Walk, arms: Sequence[Arm], cut: str, faithfulness_steps: int = 0) -> Evaluation:
-    scorer, spool, maps = Scorer(arms, faithfulness_steps), Spool(), MapSpool()
-    for sample, pairs in walk:
-        scored = scorer(sample, pairs)
-        spool.append(sample.id, pairs, scored.scores)
+def measure(
+    walk: Walk,
+    arms: Sequence[Arm],
+    cut: str,
+    faithfulness_steps: int = 0,
+    images: Iterable[Scored] | None = None,
+) -> Evaluation:
+    """`images` are the walk's, if they are scored elsewhere."""
+    spool, maps = Spool(), MapSpool()
+    for scored in walk.results(Scorer(arms, faithfulness_steps)) if images is None else images:
+        spool.append(scored.image_id, scored.pairs, scored.scores)
         maps.append(scored.maps)
     summaries = [Summary(spool, p, arms, cut, bool(faithfulness_steps)) for p in walk.protocols]
     for summary in summaries:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from unghost._errors import UnghostError
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.plan import Plan
 from unghost.attribution.presence import presence
@@ -32,10 +31,6 @@ class Arm:
     scale: str
     encoder: DualEncoder | Diffusion
 
-    def __post_init__(self) -> None:
-        if self.scale == "raw":
-            raise UnghostError("The metrics need maps in 0..1: use scale minmax or calibrated.")
-
     @property
     def group(self) -> tuple[str, str]:
         return self.plan.settings.method, self.scale
@@ -43,6 +38,8 @@ class Arm:
 
 @dataclass
 class Scored:
+    image_id: str
+    pairs: Sequence[Pair]
     scores: np.ndarray  # `PAIR` records: [pairs, arms]
     maps: list[MapRow] = field(default_factory=list)  # of the first method, at its own scale
 
@@ -57,27 +54,26 @@ class Scorer:
             self._shared.setdefault(arm.encoder, {}).setdefault(arm.plan, []).append(i)
 
     def __call__(self, sample: Sample, pairs: Sequence[Pair]) -> Scored:
-        scored = Scored(np.zeros((len(pairs), len(self.arms)), PAIR))
+        scored = Scored(sample.id, pairs, np.zeros((len(pairs), len(self.arms)), PAIR))
         for encoder, plans in self._shared.items():
             (scene,) = encode(encoder, [sample.image], [plan.layout for plan in plans])
             perturber = None
             if self._steps and isinstance(encoder, DualEncoder):
                 perturber = Perturber(encoder, sample.image, self._steps)
             for plan, columns in plans.items():
-                self._score_plan(sample, pairs, scene, perturber, plan, columns, scored)
+                self._score_plan(sample, scene, perturber, plan, columns, scored)
         return scored
 
     def _score_plan(
         self,
         sample: Sample,
-        pairs: Sequence[Pair],
         scene: Scene,
         perturber: Perturber | None,
         plan: AnyPlan,
         columns: list[int],
         scored: Scored,
     ) -> None:
-        scores, cut = scored.scores, plan.settings.cut
+        pairs, scores, cut = scored.pairs, scored.scores, plan.settings.cut
         names = list(dict.fromkeys(n for pair in pairs for n in (pair.positive, pair.negative)))
         rows = [self._row[name] for name in names]
         raw, evidence = plan.maps(scene, rows), plan.evidence(scene, rows)

@@ -31,6 +31,12 @@ def settings_per_method(
     ]
 
 
+def require_scaled_maps(options: Options) -> None:
+    preset = open_preset(options.get("preset") or "default")
+    if (options.get("scale") or preset.settings.scale) == "raw":
+        raise UnghostError("The metrics need maps in 0..1: use scale minmax or calibrated.")
+
+
 def tuned_on(options: Options) -> Mapping[str, str]:
     """The digests of the images that the preset was tuned on, which no report may include."""
     return open_preset(options.get("preset") or "default").tuned_images

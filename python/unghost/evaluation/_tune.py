@@ -15,7 +15,7 @@ from unghost._errors import UnghostError, UnghostWarning
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
 from unghost.attribution.presets import Preset
-from unghost.attribution.settings import Settings
+from unghost.attribution.settings import OSP, Settings
 from unghost.data.images import digest
 from unghost.evaluation._evaluate import cut_rule
 from unghost.evaluation._metrics import LOWER_IS_BETTER, metrics, summands
@@ -23,7 +23,7 @@ from unghost.evaluation._pair_scores import AT_SETTINGS, THRESHOLDS
 from unghost.evaluation._protocols import DatasetLike, Walk, opened
 from unghost.evaluation._result import Evaluation, measure
 from unghost.evaluation._scorer import PLAIN, Arm, Scorer
-from unghost.evaluation._setup import settings_per_method, tuned_on
+from unghost.evaluation._setup import require_scaled_maps, settings_per_method, tuned_on
 
 OBJECTIVES = ("gap", "miou", "auroc", "map", "accuracy", "pointing", "hallucination")
 _ATOMS = (1, 2, 4, 8, 16, 32)
@@ -87,12 +87,14 @@ def tune(
     dataset = opened(dataset)
     limit = max(1, min(20, len(dataset) // 2)) if limit is None else limit
     walk = Walk(dataset, [protocol], negatives=negatives, coverage=coverage, limit=limit, seed=seed)
-    (settings,) = settings_per_method(explainer, walk.dataset, None, options)
+    require_scaled_maps(options)
     given = {"max_atoms": atom_counts, "max_cosine": cosine_limits, "beta": betas}
+    chosen = {name: _candidates(name, values, options) for name, values in given.items()}
+    (settings,) = settings_per_method(explainer, walk.dataset, None, options)
     defaults = _default_candidates(explainer, settings)
     if betas is not None and "beta" not in defaults:
         raise UnghostError("betas are for DAAM on Stable Diffusion: leave them out.")
-    lists = [_candidates(name, given[name], default, options) for name, default in defaults.items()]
+    lists = [chosen[name] or dict.fromkeys(default) for name, default in defaults.items()]
     changes = [dict(zip(defaults, values, strict=True)) for values in product(*lists)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OSP left", UnghostWarning)  # poor candidates lose
@@ -139,8 +141,9 @@ def ablate(
         seed=seed,
         leave_out=tuned_on(options),
     )
+    require_scaled_maps(options)
+    counts = _candidates("max_atoms", atom_counts, options) or _ABLATION_ATOMS
     (settings,) = settings_per_method(explainer, walk.dataset, None, options)
-    counts = _candidates("max_atoms", atom_counts, _ABLATION_ATOMS, options)
     changes = {f"{count} atoms": {"max_atoms": count} for count in counts}
     return measure(walk, _arms(explainer, walk, settings, changes), cut_rule(None, options))
 
@@ -153,15 +156,18 @@ def _default_candidates(explainer: Explainer, settings: Settings) -> dict[str, S
     return {"max_atoms": _ATOMS, "max_cosine": limits}
 
 
-def _candidates(
-    name: str, given: Sequence[Any] | None, default: Sequence[Any], options: Options
-) -> list[Any]:
+def _candidates(name: str, given: Sequence[Any] | None, options: Options) -> list[Any]:
+    """The user's values of one of OSP's settings, checked. There may be none."""
     fixed = getattr(options.get("osp"), name, "auto")
-    if fixed != "auto" and given is not None:
+    if given is None:
+        return [] if fixed == "auto" else [fixed]
+    if fixed != "auto":
         raise UnghostError(f"{name} is both fixed and searched: give one or the other.")
-    if given is not None and not len(given):
+    if not len(given):
         raise UnghostError(f"There are no candidates for {name}: give at least one.")
-    return [fixed] if fixed != "auto" else list(dict.fromkeys(default if given is None else given))
+    for value in given:
+        OSP(**{name: value})
+    return list(dict.fromkeys(given))
 
 
 def _arms(
