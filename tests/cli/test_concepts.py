@@ -1,16 +1,22 @@
 import csv
 import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
+import fsspec
+import numpy as np
 import pytest
 from PIL import Image
 
 import unghost
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, write_scenes
+from support.tiny_lvlms import BUILDERS
 from support.tiny_scorers import save_tiny_bert
 from unghost.concepts import _model
+from unghost.models.lvlm import load_lvlm
 
 DISCOVER = ("discover", "images", "--model", "scripted", "--out", "out")
 HOSTILE = ("=cmd|x", "../../<script>b", r"$\nope{$ *c*")
@@ -59,6 +65,43 @@ def test_discover_prints_only_json(run):
     assert sorted(concept["name"] for concept in content["concepts"]) == sorted(NAMES)
 
 
+def test_a_url_holds_the_dictionary_and_the_work_stays_here(run, tmp_path, monkeypatch):
+    url = f"memory://{tmp_path.name}/found"
+    discover = ("discover", "images", "--model", "scripted", "--out", url, "--json")
+    assert "has no concepts.json" in run("distractors", url).err
+    content = json.loads(run(*discover).out)
+    assert unghost.concepts.load(f"{url}/concepts.json").to_dict() == content
+    assert run("explain", url, "--text", "What is a cat?").out.startswith("cat.")
+    assert [path.name for path in Path().iterdir()] == ["images"]
+    assert f"{url}/concepts.json already exists" in run(*discover).err
+    with pytest.raises(unghost.UnghostError, match=f"{url} already has"):
+        unghost.concepts.load(url).save(url)
+
+    memory = fsspec.filesystem("memory")
+    written = {"atlas.html", "concepts.json", "concepts.safetensors"}
+    assert {Path(name).name for name in memory.find(url)} == written
+    memory.rm(url, recursive=True)
+    monkeypatch.setattr(_model, "load_lvlm", lambda name, **_: ScriptedLVLM(name, dies_at=1))
+    assert json.loads(run(*discover).out) == content
+
+
+def test_discover_on_ray(run, ray_cluster, monkeypatch):
+    monkeypatch.setattr(_model, "load_lvlm", load_lvlm)
+    BUILDERS["smolvlm"](Path("model"))
+    flags = ("discover", "images", "--model", "model", "-c", "cat", "--crops-per-image", 1)
+    # Random weights find no concept, but leave their residuals in the work file.
+    alone = run(*flags, "--batch-size", 2, "--out", "alone")
+    spread = run(*flags, "--batch-size", 2, "--out", "ray", "--ray", ray_cluster.address)
+    assert (spread.status, spread.out) == (alone.status, alone.out)
+    residuals = []
+    for name in ("alone", "ray"):
+        with closing(sqlite3.connect(f"{name}/work-v1.sqlite")) as work:
+            rows = work.execute("SELECT data FROM results WHERE length(data) ORDER BY key")
+            residuals.append(np.array([np.frombuffer(data, "<f4") for (data,) in rows]))
+    assert len(residuals[0]) == 6
+    np.testing.assert_allclose(*residuals, atol=1e-5)
+
+
 def test_evaluate_compares_and_keeps_the_dictionaries(run, judges):
     write_classes("classes")
     flags = ("--model", "scripted", "--decomposer", "semi-nmf", "--out", "out", "--json")
@@ -94,6 +137,8 @@ def test_hostile_names_stay_text(run, judges):
         (("discover", "nowhere"), "nowhere"),
         (("discover", "images", "--crops", "gird"), "gird"),
         (("discover", "images", "--batch-size", 0), "batch_size"),
+        (("discover", "images", "--workers", 2), "add --ray"),
+        (("discover", "images", "--work", "memory://work"), "cannot be at a URL"),
         (("explain", "images", "images/0.png"), "has no concepts.json"),
         (("explain", "out"), "nothing to explain"),
         (("explain", "out", "mine/table.md"), "table.md"),

@@ -1,5 +1,6 @@
 """`unghost concepts`: discover, explain, evaluate and distractors."""
 
+import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,16 +9,16 @@ import typer
 from typer import Argument, Option
 
 from unghost._errors import UnghostError
-from unghost._files import make_folder, require_new, write_atomically
-from unghost.cli.options import JsonFlag, with_flag_groups
+from unghost._files import require_new, write_atomically
+from unghost._places import Place
+from unghost.cli.options import JsonFlag, RayFlags, with_flag_groups
 from unghost.cli.printing import note, print_json, print_line, print_table
 
 if TYPE_CHECKING:
     from unghost.concepts import ConceptDictionary
 
 app = typer.Typer(rich_markup_mode=None, help="Find the concepts in a chat model, and use them.")
-FolderArgument = Annotated[Path, Argument(help="A folder that `concepts discover` wrote.")]
-OutFolder = Annotated[Path, Option(help="The folder to write to. A stopped job resumes there.")]
+FolderArgument = Annotated[str, Argument(help="A folder or URL that `concepts discover` wrote.")]
 
 
 @dataclass
@@ -32,7 +33,7 @@ class ChatModelFlags:
     dtype: Annotated[str | None, Option(help="By default, bfloat16 on CUDA, else float32.")] = None
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Trust pickled weights.")] = False
 
-    def open(self, folder: Path) -> "ConceptDictionary":
+    def open(self, folder: str) -> "ConceptDictionary":
         from unghost import concepts
 
         return concepts.load(folder, **vars(self))
@@ -50,7 +51,7 @@ class DiscoveryFlags:
     crops_per_image: Annotated[int | None, Option(help="At most: 12, or 6 with SAM.")] = None
     max_crops: Annotated[int | None, Option(help="The most in a concept's bag (1600).")] = None
     l1: Annotated[float | None, Option(help="The penalty, as a share of the norm (0.1).")] = None
-    work: Annotated[Path | None, Option(help="Keep the stages here, and not in --out.")] = None
+    work: Annotated[str | None, Option(help="Keep the stages here, and not in --out.")] = None
 
     def arguments(self, out: Path) -> dict[str, Any]:
         from unghost.data.words import read_words
@@ -75,25 +76,31 @@ def discover(
     discovery: DiscoveryFlags,
     model: ChatModelFlags,
     run: RunFlags,
+    cluster: RayFlags,
     prompt: Annotated[str, Option(help="The guided prompt: yes-no, or P1 to P4.")] = "yes-no",
     pipeline: Annotated[str, Option(help="cgdl, or the baseline cox-lmm.")] = "cgdl",
     decomposer: Annotated[str, Option(help="semi-nmf, sae or simple.")] = "semi-nmf",
     atoms: Annotated[int | None, Option(help="The size of cox-lmm's dictionary.")] = None,
-    out: OutFolder = Path("unghost-concepts"),
+    out: Annotated[
+        str, Option(help="The folder or URL to write to. A stopped job resumes.")
+    ] = "unghost-concepts",
     as_json: JsonFlag = False,
 ) -> None:
     """Find concept vectors in a folder of images, and write an atlas of them."""
     from unghost import concepts
     from unghost.concepts._dictionary import ATLAS_FILE, FILES
+    from unghost.concepts._work import work_folder_for
 
-    require_new(*(make_folder(out) / name for name in FILES))
+    place = Place(out)
+    place.require_new(FILES)
     found = concepts.discover(
         images,
         prompt=prompt,
         pipeline=pipeline,
         decomposer=decomposer,
         atoms=atoms,
-        **discovery.arguments(out),
+        **discovery.arguments(work_folder_for(place)),
+        **cluster.arguments(),
         **_given(vars(model) | vars(run)),
     )
     found.save(out)
@@ -107,7 +114,7 @@ def discover(
         ]
         rows += [(name, "", "", f"({why})") for name, why in content["missing"].items()]
         print_table(("concept", "yes", "no", "words"), rows)
-    note(f"Wrote the dictionary to {out}. Browse it: {out / ATLAS_FILE}")
+    note(f"Wrote the dictionary to {place}. Browse it: {posixpath.join(str(place), ATLAS_FILE)}")
 
 
 @app.command()
@@ -156,7 +163,7 @@ def evaluate(
     model: ChatModelFlags,
     run: RunFlags,
     dictionary: Annotated[
-        list[Path] | None, Option(help="Measure this saved one, and discover none. Repeatable.")
+        list[str] | None, Option(help="Measure this saved one, and discover none. Repeatable.")
     ] = None,
     pipeline: Annotated[list[str] | None, Option(help="cgdl, cox-lmm. By default, both.")] = None,
     decomposer: Annotated[list[str] | None, Option(help="By default, all three.")] = None,
@@ -168,7 +175,9 @@ def evaluate(
     clip_model: Annotated[str | None, Option(help="For CLIPScore; SigLIP B/16.")] = None,
     bert_model: Annotated[str | None, Option(help="For BERTScore; RoBERTa base.")] = None,
     limit: Annotated[int | None, Option(help="Measure on this many images.")] = None,
-    out: OutFolder = Path("unghost-concept-evaluation"),
+    out: Annotated[
+        Path, Option(help="The folder to write to. A stopped job resumes there.")
+    ] = Path("unghost-concept-evaluation"),
     as_json: JsonFlag = False,
 ) -> None:
     """Compare CGDL with its baselines on labelled images, or measure saved dictionaries."""

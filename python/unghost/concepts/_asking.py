@@ -1,16 +1,19 @@
 """The slow stages, in which the model is asked about images. Each result is stored at once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from unghost._progress import progress
 from unghost.concepts import _prompts
 from unghost.concepts._crops import Crop, Cropper
+from unghost.concepts._errands import Errand, Results, Runner
 from unghost.concepts._names import is_repeating, named
 from unghost.concepts._photos import Photo
 from unghost.concepts._work import Work, key
@@ -30,31 +33,24 @@ class Caption:
 
 
 class Asker:
-    def __init__(self, model: LVLM, work: Work, batch_size: int) -> None:
-        self.model, self._work, self._batch_size = model, work, batch_size
+    def __init__(self, model: LVLM, work: Work, batch_size: int, run: Runner) -> None:
+        self.model, self._work, self._batch_size, self._run = model, work, batch_size, run
 
     def describe(self, photos: Sequence[Photo], *, names: bool, captions: bool) -> None:
         """Have the model name what is in whole photos, or caption them, or both."""
         wanted = [p for p, on in ((_prompts.NAMING, names), (_prompts.CAPTION, captions)) if on]
-        todo = [p for p in photos if any(self._key(w, p.digest) not in self._work for w in wanted)]
-        with progress("Describing images", len(todo), show=bool(todo)) as advance:
-            for batch in batches(todo, self._batch_size):
-                images = [photo.load() for photo in batch]
-                sights = self.model.look(images)
-                for prompt in wanted:
-                    keys = [self._key(prompt, photo.digest) for photo in batch]
-                    if not (new := [i for i, name in enumerate(keys) if name not in self._work]):
-                        continue
-                    if prompt == _prompts.NAMING:
-                        rows = zip(new, _name(self.model, [sights[i] for i in new]), strict=True)
-                        self._work.put((keys[i], listed, b"") for i, listed in rows)
-                        continue
-                    dialogue = self.model.read([Question(sights[i], prompt) for i in new])
-                    self._work.put(
-                        (keys[i], [answer.pieces, images[i].size], _pack(answer.residuals))
-                        for i, answer in zip(new, dialogue.generate(_CAPTION_TOKENS), strict=True)
-                    )
-                advance(len(batch))
+        todo = [
+            (photo, new)
+            for photo in photos
+            if (
+                new := {w: k for w in wanted if (k := self._key(w, photo.digest)) not in self._work}
+            )
+        ]
+        errands = (
+            partial(_describe, [photo.load() for photo, _ in batch], [new for _, new in batch])
+            for batch in batches(todo, self._batch_size)
+        )
+        self._store("Describing images", errands, len(todo))
 
     def names(self, photo: Photo) -> list[str]:
         return list(self._work[self._key(_prompts.NAMING, photo.digest)][0])
@@ -70,31 +66,28 @@ class Asker:
             for crop, asked in queries.items()
             if (new := [q for q in asked if self._verdict_key(crop, q) not in self._work])
         ]
-        with progress("Asking about crops", len(todo), show=bool(todo)) as advance:
-            for batch in batches(todo, self._batch_size):
-                sights = self.model.look([cropper.draw(crop) for crop, _ in batch])
-                rows = [
-                    (
-                        self._verdict_key(crop, query),
-                        Question(sight, _prompts.guided(*query)),
-                        query,
-                    )
-                    for sight, (crop, new) in zip(sights, batch, strict=True)
-                    for query in new
-                ]
-                results = []
-                for some in batches(rows, self._batch_size * _QUESTIONS_PER_IMAGE):
-                    keys, questions, asked = zip(*some, strict=True)
-                    judged = judge(self.model, questions, [concept for _, concept in asked])
-                    for name, (text, present, residuals) in zip(keys, judged, strict=True):
-                        results.append((name, [text, present], _pack(residuals.mean(0))))
-                self._work.put(results)
-                advance(len(batch))
+        errands = (
+            partial(
+                _question,
+                [cropper.draw(crop) for crop, _ in batch],
+                [[(self._verdict_key(crop, q), q) for q in new] for crop, new in batch],
+                self._batch_size * _QUESTIONS_PER_IMAGE,
+            )
+            for batch in batches(todo, self._batch_size)
+        )
+        self._store("Asking about crops", errands, len(todo))
 
     def verdict(self, crop: Crop, query: Query) -> tuple[bool | None, Tensor]:
         """What the model said of a crop, and the mean residual of that answer."""
         (_, present), data = self._work[self._verdict_key(crop, query)]
         return present, self._unpack(data)[0]
+
+    def _store(self, stage: str, errands: Iterable[Errand], total: int) -> None:
+        with progress(stage, total, show=bool(total)) as advance:
+            for finished, groups in enumerate(self._run(errands)):
+                for results in groups:
+                    self._work.put(results)
+                advance(min(self._batch_size, total - finished * self._batch_size))
 
     def _verdict_key(self, crop: Crop, query: Query) -> bytes:
         return self._key(_prompts.guided(*query), crop.digest)
@@ -104,6 +97,42 @@ class Asker:
 
     def _unpack(self, data: bytes) -> Tensor:
         return torch.from_numpy(np.frombuffer(data, "<f4").reshape(-1, self.model.width).copy())
+
+
+def _describe(
+    images: Sequence[Image.Image], keys: Sequence[Mapping[str, bytes]], model: LVLM
+) -> Iterator[Results]:
+    """`keys` says, for each image, which prompts it needs and where to file their answers."""
+    sights, naming, caption = model.look(images), _prompts.NAMING, _prompts.CAPTION
+    if new := [i for i, wanted in enumerate(keys) if naming in wanted]:
+        rows = zip(new, _name(model, [sights[i] for i in new]), strict=True)
+        yield [(keys[i][naming], listed, b"") for i, listed in rows]
+    if new := [i for i, wanted in enumerate(keys) if caption in wanted]:
+        answers = model.read([Question(sights[i], caption) for i in new]).generate(_CAPTION_TOKENS)
+        yield [
+            (keys[i][caption], [answer.pieces, images[i].size], _pack(answer.residuals))
+            for i, answer in zip(new, answers, strict=True)
+        ]
+
+
+def _question(
+    crops: Sequence[Image.Image],
+    queries: Sequence[Sequence[tuple[bytes, Query]]],
+    at_once: int,
+    model: LVLM,
+) -> Iterator[Results]:
+    rows = [
+        (name, Question(sight, _prompts.guided(prompt, concept)), concept)
+        for sight, asked in zip(model.look(crops), queries, strict=True)
+        for name, (prompt, concept) in asked
+    ]
+    results: Results = []
+    for some in batches(rows, at_once):
+        keys, questions, concepts = zip(*some, strict=True)
+        judged = judge(model, questions, concepts)
+        for name, (text, present, residuals) in zip(keys, judged, strict=True):
+            results.append((name, [text, present], _pack(residuals.mean(0))))
+    yield results
 
 
 def _name(model: LVLM, sights: Sequence[Sight]) -> list[list[str]]:

@@ -19,6 +19,7 @@ from unghost.concepts._cases import LabelledLike, opened
 from unghost.concepts._decomposers import DECOMPOSERS
 from unghost.concepts._dictionary import ConceptDictionary
 from unghost.concepts._discover import discover_variants
+from unghost.concepts._errands import Spreading
 from unghost.concepts._evaluate import measure
 from unghost.concepts._evaluation import ConceptEvaluation, title
 from unghost.concepts._model import DEFAULT_MODEL, Loader, ModelLike
@@ -96,7 +97,9 @@ def compare(
         )
         variants.setdefault(title(each.describe()), each)
     judges = Judges(clip_model, bert_model, loader)  # a misspelt name fails before the long part
-    found = discover_variants(listed, list(variants.values()), model, loader, work, batch_size)
+    found = discover_variants(
+        listed, list(variants.values()), model, loader, work, batch_size, Spreading()
+    )
     failures = [
         f"{name}: {each}"
         for name, each in zip(variants, found, strict=True)

@@ -2,7 +2,6 @@
 
 import os
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from unghost import _checks
 from unghost._errors import UnghostError
-from unghost._files import write_atomically
+from unghost._places import Place
 from unghost.concepts import _storage
 from unghost.concepts._explanation import ConceptExplanation
 from unghost.concepts._model import Loader, ModelLike
@@ -106,19 +105,22 @@ class ConceptDictionary:
         return assemble("concepts", facts, {name: own for name, own in entries.items() if own})
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write concepts.json, concepts.safetensors, and atlas.html to browse them."""
+        """Write concepts.json, concepts.safetensors, and atlas.html to browse them.
+
+        `folder` may be any URL that fsspec or pyarrow can write.
+        """
         from unghost.concepts._atlas import atlas_html
 
-        path = Path(folder).expanduser()
-        if not overwrite and (taken := [name for name in FILES if (path / name).exists()]):
-            raise UnghostError(f"{path} already has {taken[0]}: choose another, or overwrite=True.")
+        place = Place(folder)
+        if not overwrite and (taken := next(filter(place.exists, FILES), None)):
+            raise UnghostError(f"{place} already has {taken}: choose another, or overwrite=True.")
         content = self._stored.content
         settings = {
             n: v for n, v in content["settings"].items() if isinstance(v, str | int | float)
         }
         page = atlas_html(content | {"settings": settings}, self._stored.thumbnails)
-        write_atomically(path / ATLAS_FILE, page.encode(errors="backslashreplace"))
-        _storage.write(self._stored, path)
+        place.write(ATLAS_FILE, page.encode(errors="backslashreplace"))
+        _storage.write(self._stored, place)
 
     def _model(self) -> LVLM:
         if self._lvlm is None:
@@ -149,7 +151,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     allow_pickle: bool = False,
 ) -> ConceptDictionary:
-    """Open a saved dictionary. Its model loads on the first `explain`.
+    """Open a dictionary saved in a folder or at a URL. Its model loads on the first `explain`.
 
     Give `model` if it has moved or you have loaded it already. Any other model is refused.
     """

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import torch
 
-from unghost import _checks
+from unghost import _checks, _cluster
 from unghost._errors import UnghostError, UnghostWarning
 from unghost.concepts._asking import Asker, Query
 from unghost.concepts._bags import BagPlan, fill, plan_bags
@@ -15,6 +15,7 @@ from unghost.concepts._cgdl import fit_cgdl
 from unghost.concepts._cox_lmm import fit_cox_lmm
 from unghost.concepts._crops import Crop, Cropper
 from unghost.concepts._dictionary import ConceptDictionary
+from unghost.concepts._errands import Spreading
 from unghost.concepts._fit import Fit
 from unghost.concepts._grounding import ground
 from unghost.concepts._model import DEFAULT_MODEL, Loader, ModelLike
@@ -34,6 +35,8 @@ def discover(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     allow_pickle: bool = False,
+    ray: bool | str = False,
+    workers: int | None = None,
     **options: Unpack[Options],
 ) -> ConceptDictionary:
     """Find a vector, with its crops and words, for each concept that the model sees in the images.
@@ -44,6 +47,8 @@ def discover(
         work: A folder for each stage's results. With it, a killed job resumes.
         batch_size: Images or crops at a time.
         device, dtype, allow_pickle: How to load the model. By default, bfloat16 on CUDA.
+        ray: Spread the model's work over Ray: True, or a cluster's address.
+        workers: Ray's actors. By default one for each GPU, or else each node.
         concepts: The names to look for. By default, the model names what it sees.
         max_concepts: How many of the model's names to keep, the most frequent first.
         crops: "grid", or "sam" for regions on random backgrounds.
@@ -58,7 +63,10 @@ def discover(
         seed: For the order of the images, the backgrounds and the decomposers.
     """
     settings, loader = Settings.of(options), Loader(device, dtype, allow_pickle)
-    (found,) = discover_variants(sources(images), [settings], model, loader, work, batch_size)
+    _cluster.check(ray, workers)
+    (found,) = discover_variants(
+        sources(images), [settings], model, loader, work, batch_size, Spreading(ray, workers)
+    )
     if isinstance(found, UnghostError):
         raise found
     return found
@@ -71,6 +79,7 @@ def discover_variants(
     loader: Loader,
     folder: str | os.PathLike[str] | None,
     batch_size: int,
+    spreading: Spreading,
 ) -> list[ConceptDictionary | UnghostError]:
     """Variants differ in pipeline, decomposer and prompt only, and share the forward passes."""
     first, batch_size = variants[0], _checks.whole_number(batch_size, "batch_size")
@@ -82,14 +91,16 @@ def discover_variants(
             message = f"Skipped {len(skipped)} of {len(listed)} images. {skipped[0].item}: "
             warnings.warn(message + skipped[0].reason, UnghostWarning, stacklevel=3)
         cropper = Cropper(first, work, _segmenter(first, loader) if prompts else None)
-        asker = Asker(loader(model), work, batch_size)
-        captions = any(each.pipeline == "cox-lmm" for each in variants)
-        asker.describe(photos, names=first.concepts is None, captions=captions)
-        members = _members(photos, first, asker)
-        plans: dict[str, BagPlan] = {}
-        if prompts:
-            crops, plans = plan_bags(photos, members, cropper, first.max_crops)
-            asker.question(_queries(crops, plans, prompts), cropper)
+        lvlm = loader(model)
+        with spreading.runner(lvlm, model, loader) as run:
+            asker = Asker(lvlm, work, batch_size, run)
+            captions = any(each.pipeline == "cox-lmm" for each in variants)
+            asker.describe(photos, names=first.concepts is None, captions=captions)
+            members = _members(photos, first, asker)
+            plans: dict[str, BagPlan] = {}
+            if prompts:
+                crops, plans = plan_bags(photos, members, cropper, first.max_crops)
+                asker.question(_queries(crops, plans, prompts), cropper)
 
         results: list[ConceptDictionary | UnghostError] = []
         for settings in variants:

@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from unghost._errors import UnghostError
-from unghost._files import make_folder, write_atomically, write_json
+from unghost._files import write_json
+from unghost._places import Place, is_url
 from unghost.data.files import describe, open_file
 from unghost.data.text import parse_json, read_text
 
@@ -55,7 +56,7 @@ class Stored:
     digests: frozenset[str]  # of the images that it was found in
 
 
-def write(stored: Stored, folder: str | os.PathLike[str]) -> None:
+def write(stored: Stored, place: Place) -> None:
     tensors = safetensors.numpy.save(
         {
             "vectors": stored.vectors.contiguous().numpy(),
@@ -65,26 +66,35 @@ def write(stored: Stored, folder: str | os.PathLike[str]) -> None:
         }
     )
     header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-    path = make_folder(folder)
-    write_atomically(path / TENSOR_FILE, tensors)
-    write_json(path / JSON_FILE, header | {"checksum": _checksum(tensors)} | stored.content)
+    place.write(TENSOR_FILE, tensors)
+    with place.staged() as path:  # last, since it marks the folder as finished
+        write_json(path / JSON_FILE, header | {"checksum": _checksum(tensors)} | stored.content)
 
 
 def read(folder: str | os.PathLike[str]) -> Stored:
-    path = Path(folder).expanduser()
-    path = path.parent if path.name in (JSON_FILE, TENSOR_FILE) else path
-    if not (path / JSON_FILE).is_file():
-        raise UnghostError(
-            f"{describe(path)} has no {JSON_FILE}: give a folder that `unghost concepts discover` "
-            "has finished."
-        )
-    content = parse_json(read_text(path / JSON_FILE), describe(path / JSON_FILE))
+    if not is_url(folder):
+        path = Path(folder).expanduser()
+        path = path.parent if path.name in (JSON_FILE, TENSOR_FILE) else path
+        return _read(path, os.fspath(path))
+    place = Place(os.fspath(folder).removesuffix(f"/{JSON_FILE}").removesuffix(f"/{TENSOR_FILE}"))
+    with place.fetched((JSON_FILE, TENSOR_FILE)) as path:
+        return _read(path, str(place))
+
+
+def _read(path: Path, shown: str) -> Stored:
+    for name in (JSON_FILE, TENSOR_FILE):
+        if not (path / name).is_file():
+            raise UnghostError(
+                f"{describe(shown)} has no {name}: give a folder that `unghost concepts discover` "
+                "has finished."
+            )
+    content = parse_json(read_text(path / JSON_FILE), describe(f"{shown}/{JSON_FILE}"))
     with open_file(path / TENSOR_FILE) as stream:
         data = stream.read()
     try:
         return _parse(content, data)
     except UnghostError as error:
-        raise UnghostError(f"The concepts in {describe(path)} cannot be read: {error}") from error
+        raise UnghostError(f"The concepts in {describe(shown)} cannot be read: {error}") from error
 
 
 def _parse(content: Any, data: bytes) -> Stored:

@@ -6,12 +6,15 @@ import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from unghost._errors import UnghostError
 from unghost._files import make_folder
+from unghost._places import Place, is_url
+from unghost.dictionary.cache import default_folder
 
 FILE = "work-v1.sqlite"
 
@@ -44,9 +47,16 @@ class Work:
             self._connection.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", rows)
 
 
+def work_folder_for(out: Place) -> Path:
+    """SQLite needs a local disk, so a job that writes to a URL resumes from the user's cache."""
+    return out.folder or default_folder() / "concepts" / key(str(out).rstrip("/")).hex()
+
+
 @contextmanager
 def open_work(folder: str | os.PathLike[str] | None) -> Iterator[Work]:
     """Without a folder, the results last only as long as the block."""
+    if folder is not None and is_url(folder):
+        raise UnghostError("work holds an SQLite file, which cannot be at a URL: give a folder.")
     with ExitStack() as stack:
         if folder is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
