@@ -1,0 +1,1 @@
+"""`unghost app`: a local page that compares methods, with and without OSP."""

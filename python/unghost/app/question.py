@@ -1,0 +1,54 @@
+"""What the page's controls ask about a photo, checked."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from unghost._errors import UnghostError
+from unghost.attribution.projection import DEFAULT_ATOMS
+from unghost.attribution.settings import OSP
+
+MOST_PROMPTS = 12
+MOST_DISTRACTORS = 1000
+LONGEST_ENTRY = 200
+
+
+@dataclass(frozen=True)
+class Question:
+    prompts: tuple[str, ...]
+    methods: tuple[str, ...]
+    scale: str
+    distractors: tuple[str, ...] = ()  # none: the default vocabulary
+    max_atoms: int = DEFAULT_ATOMS
+    max_cosine: float | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        if not self.prompts:
+            raise UnghostError("There are no prompts: type what to look for, such as cat, sheep.")
+        if not self.methods:
+            raise UnghostError("There are no methods: tick at least one.")
+        _check_limits(self.prompts, "prompts", MOST_PROMPTS)
+        _check_limits(self.distractors, "distractors", MOST_DISTRACTORS)
+
+    @property
+    def osp(self) -> OSP:
+        return OSP(self.distractors or None, max_atoms=self.max_atoms, max_cosine=self.max_cosine)
+
+
+def entries(text: str) -> tuple[str, ...]:
+    """What stands between commas or line ends, without blanks and repeats."""
+    parts = (part.strip() for part in re.split(r"[,\r\n]", text))
+    return tuple(dict.fromkeys(filter(None, parts)))
+
+
+def _check_limits(listed: tuple[str, ...], what: str, most: int) -> None:
+    if len(listed) > most:
+        raise UnghostError(
+            f"There are {len(listed):,} {what}, and the page takes {most:,}: "
+            "remove some, or use unghost explain."
+        )
+    if (longest := max(map(len, listed), default=0)) > LONGEST_ENTRY:
+        raise UnghostError(
+            f"One of the {what} has {longest:,} characters, and the page takes {LONGEST_ENTRY}: "
+            "shorten it, or put commas between entries."
+        )

@@ -1,0 +1,39 @@
+"""`unghost app`."""
+
+import signal
+import sys
+import time
+import webbrowser
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from unghost.cli.options import ModelFlags, with_flag_groups
+from unghost.cli.printing import note, print_line
+
+
+@with_flag_groups
+def serve(
+    model: ModelFlags,
+    port: Annotated[
+        int | None, Option(min=0, max=65535, help="By default 7860, or any free one.")
+    ] = None,
+    open_browser: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False,
+) -> None:
+    """Compare methods, with and without OSP, in a local page."""
+    from unghost.app.server import serving
+
+    # `kill` ends it as Ctrl-C does, so that the folder of uploads goes too.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt), serving(model.load, port) as url:
+            print_line(url)
+            sys.stdout.flush()
+            note("The page is ready. Ctrl-C stops it.")
+            if open_browser and not webbrowser.open(url):
+                note("warning: No browser was found: open the address yourself.")
+            while True:
+                time.sleep(3600)
+    finally:
+        signal.signal(signal.SIGTERM, before)

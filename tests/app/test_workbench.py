@@ -1,0 +1,158 @@
+"""The app's logic, without a page."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from support.tiny_diffusion import BUILDERS
+from unghost import OSP, Explainer, UnghostError
+from unghost.app import markup
+from unghost.app.question import Question, entries
+from unghost.app.workbench import Workbench
+from unghost.models.diffusion import Diffusion
+from unghost.models.encoder import DualEncoder
+
+QUESTION = Question(("cat", "sheep"), ("legrad",), "minmax")
+
+
+def picture(seed, shape=(30, 44, 3)):
+    return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
+
+
+@pytest.fixture
+def explainer(tiny):
+    return tiny("transformers-siglip").explainer
+
+
+@pytest.fixture
+def bench(explainer):
+    return Workbench(explainer, most_photos=2)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of views in each forward pass."""
+    sizes, trace_pixels = [], DualEncoder.trace_pixels
+
+    def counted(self, pixels, grid):
+        sizes.append(len(pixels))
+        return trace_pixels(self, pixels, grid)
+
+    monkeypatch.setattr(DualEncoder, "trace_pixels", counted)
+    return sizes
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scale", "words", "cosine"),
+    [("calibrated", None, "auto"), ("minmax", ("dog", "sofa"), "auto"), ("raw", None, 0.99)],
+)
+def test_maps_are_those_of_explain(bench, explainer, scale, words, cosine):
+    image = picture(0, (600, 700, 3))  # larger than the preview
+    question = Question(("cat", "sheep"), tuple(bench.methods), scale, words or (), 3, cosine)
+    comparison = bench.compare(bench.open(image), question)
+    assert len(comparison.pairs) == 6
+    osp = OSP(words, max_atoms=3, max_cosine=cosine)
+    for pair in comparison.pairs:
+        for grids, choice in ((pair.plain, False), (pair.with_osp, osp)):
+            options = {"method": pair.method, "osp": choice, "scale": scale}
+            assert_close(grids, explainer.explain(image, question.prompts, **options).grids)
+    first = explainer.explain(image, question.prompts, osp=osp)
+    assert_close(comparison.presence, first.presence)
+    assert comparison.projection.removed == first.removed
+
+
+def test_only_new_views_are_encoded(bench, passes):
+    photo = bench.open(picture(0))
+    for change in (
+        {},
+        {"prompts": ("sofa",)},
+        {"distractors": ("dog",)},
+        {"scale": "raw"},
+        {"max_atoms": 2, "max_cosine": 0.99},
+        {"methods": ("legrad", "gradcam")},
+    ):
+        bench.compare(photo, replace(QUESTION, **change))
+    assert passes == [1]
+    bench.compare(photo, replace(QUESTION, methods=("densecam",)))
+    assert passes == [1, 4]  # its 2 x 2 tiles, without the whole image
+
+
+def test_the_cache_is_keyed_by_pixels_and_bounded(bench, passes, tmp_path):
+    Image.fromarray(picture(0)).save(tmp_path / "same.png")
+    counts = []
+    sources = [picture(0), picture(1), tmp_path / "same.png", picture(2), picture(0), picture(1)]
+    for number, source in enumerate(sources):
+        bench.compare(bench.open(source), replace(QUESTION, prompts=(f"cat {number}",)))
+        counts.append(len(passes))
+    assert counts == [1, 2, 2, 3, 3, 4]
+
+
+def test_tabs_get_their_own_maps_and_warnings(bench, explainer):
+    def tab(seed):
+        prompt = "cat " * 45 if seed % 2 else "cat"
+        question = replace(QUESTION, prompts=(prompt,))
+        return bench.compare(bench.open(picture(seed)), question)
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(tab, [0, 1, 2, 3, 4, 1]))
+    assert [len(answer.notes) for answer in answers] == [0, 1, 0, 1, 0, 1]
+    assert "text window" in answers[-1].notes[0]
+    for seed in (0, 2, 4):
+        alone = explainer.explain(picture(seed), "cat", method="legrad", scale="minmax")
+        assert_close(answers[seed].pairs[0].with_osp, alone.grids)
+
+
+def test_a_flat_image_draws_on_the_raw_scale(bench):
+    photo = bench.open(Image.new("RGB", (2000, 1), "red"))
+    comparison = bench.compare(photo, replace(QUESTION, scale="raw"))
+    assert not comparison.pairs[0].plain.any()
+    assert "LeGrad: 0 to 1." in markup.results(photo, comparison)
+
+
+def test_stable_diffusion(tmp_path, monkeypatch):
+    BUILDERS["sd2"](tmp_path)
+    explainer = Explainer.from_pretrained(tmp_path)
+    expected = explainer.explain(picture(0), ["cat"], osp=OSP(["dog", "sofa"])).grids
+    encoded, encode = [], Diffusion.encode
+    monkeypatch.setattr(Diffusion, "encode", lambda *a: encoded.append(1) or encode(*a))
+    bench = Workbench(explainer)
+    bench.warm_up()
+    assert (bench.methods, bench.scales) == (["daam"], ["minmax", "raw"])
+    photo, question = bench.open(picture(0)), Question(("cat",), ("daam",), "minmax")
+    bench.compare(photo, replace(question, prompts=("sofa",), scale="raw"))
+    comparison = bench.compare(photo, replace(question, distractors=("dog", "sofa")))
+    assert encoded == [1]
+    assert_close(comparison.pairs[0].with_osp, expected)
+    html = markup.results(photo, comparison)
+    assert html.count("<img") == 2
+    assert "presence" not in html
+
+
+def test_entries():
+    assert entries(" cat,hot dog\r\n\n cat, ,sofa,") == ("cat", "hot dog", "sofa")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"prompts": ()}, "no prompts"),
+        ({"prompts": tuple("abcdefghijklm")}, "13 prompts, and the page takes 12"),
+        ({"prompts": ("a" * 201,)}, "201 characters"),
+        ({"distractors": tuple(map(str, range(1001)))}, "1,001 distractors"),
+        ({"methods": ()}, "tick at least one"),
+        ({"methods": ("daam",)}, "Unknown method"),
+        ({"scale": "log"}, "Unknown scale"),
+        ({"max_cosine": 0}, "drop every distractor"),
+    ],
+)
+def test_bad_questions(bench, change, message):
+    with pytest.raises(UnghostError, match=message):
+        bench.compare(bench.open(picture(0)), replace(QUESTION, **change))
