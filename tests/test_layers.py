@@ -13,7 +13,9 @@ LAYERS = [
     "attribution",
     "concepts",
     "evaluation",
+    "runs",
     "report",
+    "app",
     "cli",
 ]
 MODEL_LIBRARIES = {"transformers", "open_clip", "timm", "diffusers", "segment_anything"}

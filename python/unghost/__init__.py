@@ -10,14 +10,29 @@ if TYPE_CHECKING:
     from unghost.attribution.explanation import Explanation
     from unghost.attribution.generation import trace_generation
     from unghost.attribution.settings import OSP
+    from unghost.runs.folder import Run, load_run
+    from unghost.runs.job import run
 
-__all__ = ["OSP", "Explainer", "Explanation", "UnghostError", "UnghostWarning", "trace_generation"]
+__all__ = [
+    "OSP",
+    "Explainer",
+    "Explanation",
+    "Run",
+    "UnghostError",
+    "UnghostWarning",
+    "load_run",
+    "run",
+    "trace_generation",
+]
 
 # Imported on first use, so that `unghost --help` does not wait for torch.
 _LAZY_NAMES = {
     "Explainer": "unghost.attribution.explainer",
     "Explanation": "unghost.attribution.explanation",
     "OSP": "unghost.attribution.settings",
+    "Run": "unghost.runs.folder",
+    "load_run": "unghost.runs.folder",
+    "run": "unghost.runs.job",
     "trace_generation": "unghost.attribution.generation",
 }
 _LAZY_MODULES = ("concepts", "dictionary", "evaluation", "ops")

@@ -1,12 +1,14 @@
 """Writing results so that a crash or a full disk never leaves half a file."""
 
 import csv
+import io
 import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from unghost._errors import UnghostError
 
@@ -34,6 +36,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     partial = make_folder(path.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         yield partial
+        # Or a power cut could leave the new name on an empty file.
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
         partial.replace(path)
     except OSError as error:
         raise UnghostError(
@@ -45,9 +50,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def write_json(path: str | os.PathLike[str], content: object) -> None:
+    write_atomically(path, json_bytes(content))
+
+
+def json_bytes(content: object) -> bytes:
     text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
     # File names that are not UTF-8 reach us as lone surrogates, which JSON can only escape.
-    write_atomically(path, text.encode(errors="backslashreplace"))
+    return text.encode(errors="backslashreplace")
 
 
 def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]) -> None:
@@ -56,11 +65,20 @@ def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]
         replacing(path) as partial,
         partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream,
     ):
-        writer = csv.writer(stream)
-        for number, row in enumerate(rows):
-            if number == 0:
-                writer.writerow(row)
-            writer.writerow(map(_inert, row.values()))
+        _write_rows(stream, rows)
+
+
+def csv_bytes(rows: Iterable[Mapping[str, object]]) -> bytes:
+    _write_rows(stream := io.StringIO(), rows)
+    return stream.getvalue().encode(errors="backslashreplace")
+
+
+def _write_rows(stream: TextIO, rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(stream)
+    for number, row in enumerate(rows):
+        if number == 0:
+            writer.writerow(row)
+        writer.writerow(map(_inert, row.values()))
 
 
 def _inert(cell: object) -> object:

@@ -177,7 +177,8 @@ def test_activations_go_without_waiting_for_the_garbage_collector(explainer):
     for method in METHODS:
         plan = explainer._plan(PROMPTS, Settings(method=method))
         (scene,) = encode(explainer._encoder, [image], [plan.layout])
-        result, references = plan.explain(scene), list(map(weakref.ref, scene.views(plan.layout)))
+        result = plan.explain(image, scene)
+        references = list(map(weakref.ref, scene.views(plan.layout)))
         del scene
         assert {reference() for reference in references} == {None}
         assert result.grids.isfinite().all()

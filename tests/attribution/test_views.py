@@ -13,6 +13,16 @@ from unghost import Explainer
 from unghost.attribution.views import Layout, encode
 
 
+def encoder_of(trace):
+    """Its `trace` is given the crops themselves."""
+    return SimpleNamespace(
+        device=torch.device("cpu"),
+        input_size=lambda grid: grid,
+        pixels=lambda crop, size: crop,
+        trace_pixels=trace,
+    )
+
+
 def views_of(image, layout):
     """The views from an encoder whose trace is the mean brightness of each patch."""
 
@@ -20,8 +30,7 @@ def views_of(image, layout):
         small = [crop.resize(grid[::-1], Image.Resampling.BOX) for crop in crops]
         return [torch.tensor(np.array(each))[None] for each in small]
 
-    encoder = SimpleNamespace(device=torch.device("cpu"), trace=trace)
-    return encode(encoder, [image], [layout])[0].views(layout)
+    return encode(encoder_of(trace), [image], [layout])[0].views(layout)
 
 
 @pytest.mark.parametrize("cell", [(1, 1), (3, 7)])
@@ -93,7 +102,6 @@ def test_a_view_that_layouts_share_is_encoded_once():
         passes.append((grid, len(crops)))
         return crops
 
-    encoder = SimpleNamespace(device=torch.device("cpu"), trace=trace)
     layouts = [Layout((4, 4)), Layout((4, 4), 2), Layout((4, 4), 2), Layout((2, 3))]
-    encode(encoder, [photo(0), photo(1)], layouts)
+    encode(encoder_of(trace), [photo(0), photo(1)], layouts)
     assert passes == [((4, 4), 10), ((2, 3), 2)]

@@ -19,11 +19,11 @@ def coco(tmp_path_factory):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of views in each forward pass of the vision tower."""
-    passes, trace = [], DualEncoder.trace
+    passes, trace = [], DualEncoder.trace_pixels
 
     def counting(self, images, grid):
         passes.append(len(images))
         return trace(self, images, grid)
 
-    monkeypatch.setattr(DualEncoder, "trace", counting)
+    monkeypatch.setattr(DualEncoder, "trace_pixels", counting)
     return passes

@@ -1,7 +1,10 @@
 """DAAM (Tang et al., 2023): Stable Diffusion's cross-attention to a word, with OSP on its keys."""
 
+import copy
+import math
 from typing import Any
 
+from PIL import Image
 from torch import Tensor
 
 from unghost.attribution.explanation import Explanation
@@ -27,6 +30,8 @@ class DaamPlan:
     def __init__(self, model: Diffusion, prompts: list[str], settings: Settings) -> None:
         self.prompts, self.settings, self._model = prompts, settings, model
         self.layout = Layout(model.size_for(settings.size))
+        self.map_cells = math.prod(self.layout.grid) // model.pipeline.vae_scale_factor**2
+        self.bytes_per_prompt = 4 * 4 * self.map_cells  # the UNet's passes have their own budget
         osp = settings.osp
         self.projection = _projection(osp, settings.paper) if osp else None
         words = [_distractors(osp, prompt) if osp else () for prompt in prompts]
@@ -38,10 +43,15 @@ class DaamPlan:
         ]
         model.check(self._queries, self.projection)
 
-    def explain(self, scene: Scene) -> Explanation:
+    def on(self, model: Any) -> "DaamPlan":
+        plan = copy.copy(self)
+        plan._model = model
+        return plan
+
+    def explain(self, image: Image.Image, scene: Scene) -> Explanation:
         grids = DAAM.rescale(self.maps(scene), self.settings.scale, None)
         return Explanation(
-            scene.image, list(self.prompts), grids, self._model.name, self.settings, self.describe()
+            image, list(self.prompts), grids, self._model.name, self.settings, self.describe()
         )
 
     def describe(self) -> dict[str, Any]:
@@ -57,7 +67,7 @@ class DaamPlan:
         )
         heat = self._model.heat(scene.latents[self.layout.grid], queries, self.projection)
         # In an image of one colour, all that a map could show is the noise.
-        return heat * 0 if scene.image.getcolors(maxcolors=1) else heat
+        return heat * 0 if scene.blank else heat
 
     def evidence(self, scene: Scene, rows: Rows = ALL) -> None:
         """There is none: attention to a word says where it would be drawn, not whether it is."""

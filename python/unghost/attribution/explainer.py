@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -37,6 +38,7 @@ class Explainer:
         if not isinstance(encoder, DualEncoder | Diffusion):
             raise UnghostError("Make an Explainer with from_pretrained(name) or from_model(...).")
         self._encoder = encoder
+        self._load: partial[Any] | None = None  # loads the model again
         self._embedder: tuple[object, TextEmbedder] | None = None
         self._spaces: dict[str, TextSpace] = {}
 
@@ -59,7 +61,12 @@ class Explainer:
             allow_pickle: Accept weights that are not safetensors.
         """
         load = load_diffusion if is_diffusion(os.path.expanduser(name)) else load_encoder
-        return cls(load(name, device=device, dtype=dtype, allow_pickle=allow_pickle))
+        loader = partial(load, name, device=device, dtype=dtype, allow_pickle=allow_pickle)
+        explainer = cls(loader())
+        # A worker elsewhere has another working folder.
+        path = os.path.abspath(os.path.expanduser(name))
+        explainer._load = partial(load, path if os.path.isdir(path) else name, **loader.keywords)
+        return explainer
 
     @classmethod
     def from_model(cls, model: Any, processor: Any = None) -> "Explainer":
@@ -111,9 +118,9 @@ class Explainer:
         batches = _batches(images, _checks.whole_number(batch_size, "batch_size"))
         plan = self._plan(as_prompts(prompts), self._settings(options))
         return (
-            plan.explain(scene)
+            plan.explain(image, scene)
             for batch in batches
-            for scene in encode(self._encoder, batch, [plan.layout])
+            for image, scene in zip(batch, encode(self._encoder, batch, [plan.layout]), strict=True)
         )
 
     def _compare(
@@ -123,7 +130,7 @@ class Explainer:
         listed, picture = as_prompts(prompts), load_image(image)
         plans = [self._plan(listed, settings) for settings in variants]
         (scene,) = encode(self._encoder, [picture], [plan.layout for plan in plans])
-        return [plan.explain(scene) for plan in plans]
+        return [plan.explain(picture, scene) for plan in plans]
 
     def _settings(self, options: Options) -> Settings:
         preset = open_preset(options.get("preset") or "default")

@@ -1,8 +1,13 @@
 """The text side of a call, worked out once and then applied to any number of images."""
 
+import copy
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+import torch
+from PIL import Image
 from torch import Tensor
 
 from unghost._errors import UnghostError
@@ -44,11 +49,27 @@ class Plan:
             )
             empty = self._placed(space.empty) if settings.paper else None
         self._recipe = Recipe(layers, settings.paper, empty)
+        self.map_cells = math.prod(self.layout.merged)
+        # A few live copies of a gradient for each head, of the MLP's, and of each view's map.
+        block, patches = tower.blocks[-1], math.prod(self.layout.grid)
+        floats = block.heads * patches + len(block.mlp.up.weight) + self.map_cells
+        self.bytes_per_prompt = 4 * (4 * floats + len(self.layout.boxes) * patches)
 
-    def explain(self, scene: Scene) -> Explanation:
+    def on(self, encoder: Any) -> "Plan":
+        """For another copy of the model, without solving again. With `None`, fit to be sent."""
+        plan = copy.copy(self)
+        plan._device = torch.device("cpu") if encoder is None else encoder.device
+        plan.targets, plan.queries, plan._vocabulary = map(
+            plan._placed, (self.targets, self.queries, self._vocabulary)
+        )
+        if self._recipe.empty_query is not None:
+            plan._recipe = replace(self._recipe, empty_query=plan._placed(self._recipe.empty_query))
+        return plan
+
+    def explain(self, image: Image.Image, scene: Scene) -> Explanation:
         presences = presence(self.evidence(scene))
         return Explanation(
-            scene.image,
+            image,
             list(self.prompts),
             self.method.rescale(self.maps(scene), self.settings.scale, presences),
             self._model,
@@ -83,7 +104,7 @@ class Plan:
             if not maps.isfinite().all():
                 raise UnghostError(f"{self._model} gave NaN gradients: check its weights.")
             # In an image of one colour, all that a map could show is the position embedding.
-            return maps.zero_() if scene.image.getcolors(maxcolors=1) else maps
+            return maps.zero_() if scene.blank else maps
 
     def evidence(self, scene: Scene, rows: Rows = ALL) -> Tensor:
         with plain_computation(self._device):

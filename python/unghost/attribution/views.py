@@ -26,7 +26,7 @@ class Layout:
 
     @property
     def boxes(self) -> list[Box]:
-        (height, width), (rows, columns) = self.grid, self._merged
+        (height, width), (rows, columns) = self.grid, self.merged
         tiles = [
             (x / columns, y / rows, (x + width) / columns, (y + height) / rows)
             for y, x in self._corners
@@ -37,8 +37,8 @@ class Layout:
         """Each cell's mean over the views that hold it, from [queries, ...] in `boxes`' order."""
         if self.tiles == 1:
             return maps[0]
-        total = resize(maps[0], self._merged)
-        count = total.new_ones(self._merged)
+        total = resize(maps[0], self.merged)
+        count = total.new_ones(self.merged)
         for (y, x), tile in zip(self._corners, maps[1:], strict=True):
             window = (..., slice(y, y + self.grid[0]), slice(x, x + self.grid[1]))
             total[window] += resize(tile, self.grid)
@@ -54,15 +54,24 @@ class Layout:
         return list(product(*self._offsets)) if self.tiles > 1 else []
 
     @property
-    def _merged(self) -> Grid:
+    def merged(self) -> Grid:
         return self._offsets[0][-1] + self.grid[0], self._offsets[1][-1] + self.grid[1]
 
 
 @dataclass(frozen=True)
-class Scene:
-    """An image with the forward passes of its views."""
+class Shot:
+    """An image's views at the model's input size. It does not keep the image, which may be huge."""
 
-    image: Image.Image
+    views: dict[tuple[Grid, Box], Tensor]
+    blank: bool  # of one colour
+    resized: dict[Grid, Image.Image] = field(default_factory=dict)  # for a diffusion model
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The forward passes of an image's views."""
+
+    blank: bool
     _traces: dict[tuple[Grid, Box], Trace]
     latents: dict[Grid, Latent] = field(default_factory=dict)  # a diffusion model's, by input size
 
@@ -70,25 +79,49 @@ class Scene:
         return [self._traces[layout.grid, box] for box in layout.boxes]
 
 
+class Camera:
+    """`shoot` needs no model, so threads can run it while `encode` has the model busy."""
+
+    def __init__(self, encoder: DualEncoder | Diffusion, layouts: Iterable[Layout]) -> None:
+        self._encoder = encoder
+        self._boxes: dict[Grid, dict[Box, None]] = {}  # layouts that share a view encode it once
+        for layout in layouts:
+            self._boxes.setdefault(layout.grid, {}).update(dict.fromkeys(layout.boxes))
+        if not isinstance(encoder, Diffusion):
+            self._sizes = {grid: encoder.input_size(grid) for grid in self._boxes}
+
+    def shoot(self, image: Image.Image) -> Shot:
+        blank = image.getcolors(maxcolors=1) is not None
+        if isinstance(self._encoder, Diffusion):
+            return Shot({}, blank, {size: self._encoder.fit(image, size) for size in self._boxes})
+        views = {
+            (grid, box): self._encoder.pixels(_crop(image, box), self._sizes[grid])
+            for grid, boxes in self._boxes.items()
+            for box in boxes
+        }
+        return Shot(views, blank)
+
+    def encode(self, shots: Sequence[Shot]) -> list[Scene]:
+        """One batched pass per input size."""
+        encoder, scenes = self._encoder, [Scene(shot.blank, {}) for shot in shots]
+        if isinstance(encoder, Diffusion):
+            for shot, scene in zip(shots, scenes, strict=True):
+                scene.latents.update({s: encoder.encode(i, s) for s, i in shot.resized.items()})
+            return scenes
+        for grid, boxes in self._boxes.items():
+            with plain_computation(encoder.device):
+                pixels = [shot.views[grid, box] for shot, box in product(shots, boxes)]
+                traces = encoder.trace_pixels(pixels, grid)
+            for (scene, box), trace in zip(product(scenes, boxes), traces, strict=True):
+                scene._traces[grid, box] = trace
+        return scenes
+
+
 def encode(
     encoder: DualEncoder | Diffusion, images: Sequence[Image.Image], layouts: Iterable[Layout]
 ) -> list[Scene]:
-    """One batched pass per input size. A view that several layouts share is encoded once."""
-    boxes_by_grid: dict[Grid, dict[Box, None]] = {}
-    for layout in layouts:
-        boxes_by_grid.setdefault(layout.grid, {}).update(dict.fromkeys(layout.boxes))
-    if isinstance(encoder, Diffusion):
-        return [
-            Scene(i, {}, {size: encoder.encode(i, size) for size in boxes_by_grid}) for i in images
-        ]
-    scenes = [Scene(image, {}) for image in images]
-    for grid, boxes in boxes_by_grid.items():
-        views = list(product(scenes, boxes))
-        with plain_computation(encoder.device):
-            traces = encoder.trace([_crop(scene.image, box) for scene, box in views], grid)
-        for (scene, box), trace in zip(views, traces, strict=True):
-            scene._traces[grid, box] = trace
-    return scenes
+    camera = Camera(encoder, layouts)
+    return camera.encode([camera.shoot(image) for image in images])
 
 
 def resize(maps: Tensor, size: Grid) -> Tensor:

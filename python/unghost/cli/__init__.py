@@ -3,6 +3,7 @@
 Commands import the library inside their bodies, so that `--help` does not wait for torch.
 """
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -10,7 +11,9 @@ from typing import Annotated
 import typer
 
 import unghost
-from unghost.cli import concepts, dictionary, evaluate, explain, leakage
+from unghost.cli import concepts, dictionary, evaluate, explain, leakage, report, run
+from unghost.cli.app import serve
+from unghost.cli.options import with_ray_address
 from unghost.cli.printing import note
 
 USER_ERROR = 2
@@ -18,10 +21,13 @@ USER_ERROR = 2
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(explain.demo)
 app.command()(explain.explain)
+app.command()(run.run)
+app.command()(report.report)
 app.command()(evaluate.evaluate)
 app.command()(evaluate.tune)
 app.command()(leakage.leakage)
 app.command()(dictionary.dictionary)
+app.command("app")(serve)
 app.add_typer(concepts.app, name="concepts")
 
 
@@ -42,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = _WarningPrinter()
         try:
+            arguments = with_ray_address(sys.argv[1:] if arguments is None else arguments)
             return app(arguments, prog_name="unghost", standalone_mode=False) or 0
         except unghost.UnghostError as error:
             note(f"error: {error}")

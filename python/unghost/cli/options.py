@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -69,6 +69,33 @@ class ModelFlags:
             dtype=self.dtype,
             allow_pickle=self.allow_pickle,
         )
+
+
+@dataclass
+class RayFlags:
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="[ADDRESS]",
+            help="Spread the work over a Ray cluster: the one at HOST:PORT or, with no address, "
+            "the one that is running, or else a new one on this machine.",
+        ),
+    ] = None
+    workers: Annotated[
+        int | None, Option(help="Ray's actors. By default one for each GPU, or else each node.")
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"ray": self.ray is not None and (self.ray or True), "workers": self.workers}
+
+
+def with_ray_address(arguments: Sequence[str]) -> list[str]:
+    """typer has no flag whose value may be left out, so a bare --ray is given an empty one."""
+    address = re.compile(r"auto|local|ray://\S+|[\w.\[\]:-]+:\d+")
+    return [
+        "--ray=" if this == "--ray" and not address.fullmatch(following) else this
+        for this, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
 
 
 @dataclass

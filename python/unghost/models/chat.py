@@ -1,7 +1,6 @@
 """A text-only chat model from transformers."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from unghost._errors import UnghostError
 from unghost.models import hub
 from unghost.models.checkpoints import load_checkpoint, quiet_transformers
+from unghost.models.identity import weights_version
 from unghost.models.loading import choose_device, choose_dtype
 
 
@@ -77,13 +77,3 @@ class ChatModel:
             device=self._device,
         )
         return model, tokenizer
-
-
-def weights_version(name: str, folder: Path) -> str:
-    """Changes with the weights, without reading them. The hub names a folder after its commit."""
-    if not Path(name).is_dir():
-        return f"{name}@{folder.name}"
-    kinds = (".safetensors", ".bin", ".jinja")
-    files = sorted(p for p in folder.iterdir() if p.suffix in kinds and p.is_file())
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return f"{folder.resolve()} {stamps}"

@@ -10,12 +10,12 @@ from fractions import Fraction
 import numpy as np
 import torch
 import torch.nn.functional as F
-import xxhash
 from PIL import Image
 from torch import Tensor, nn
 
 from unghost._errors import UnghostError
 from unghost.models.heads import AttentionPoolHead
+from unghost.models.identity import hash_of, hub_revision
 from unghost.models.tower import VisionTower
 from unghost.models.trace import Trace
 
@@ -81,11 +81,22 @@ class DualEncoder(ABC):
         return F.normalize(embeddings, dim=-1)
 
     def text_fingerprint(self) -> str:
-        digest = xxhash.xxh3_128(self._text_architecture().encode())
-        for weight in self._text_weights():
-            digest.update(f"{weight.dtype}{tuple(weight.shape)}".encode())
-            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return hash_of(self._text_weights(), self._text_architecture())
+
+    def fingerprint(self) -> str:
+        """Changes with any weight, with the precision, and with how pixels are prepared."""
+        form = self.pixel_format
+        pixels = [*map(float, form.mean), *map(float, form.std), int(form.resample)]
+        return hash_of(self.model.parameters(), str(pixels))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tower().stem.kernel.dtype
+
+    @property
+    def revision(self) -> str | None:
+        loaded_at = getattr(getattr(self.model, "config", None), "_commit_hash", None)
+        return loaded_at or hub_revision(self.name)
 
     def text_version(self) -> tuple[tuple[int, int], ...]:
         """Cheap, and changes when the text tower is trained, cast, moved or reloaded."""
@@ -122,11 +133,18 @@ class DualEncoder(ABC):
 
     def trace(self, images: Sequence[Image.Image], grid: tuple[int, int]) -> list[Trace]:
         """One batched forward pass. Each RGB image is squashed to the grid, never cropped."""
+        size = self.input_size(grid)
+        return self.trace_pixels([self.pixels(image, size) for image in images], grid)
+
+    def trace_pixels(self, pixels: Sequence[Tensor], grid: tuple[int, int]) -> list[Trace]:
         tower = self.tower()
-        size = (grid[0] * tower.stem.patch[0], grid[1] * tower.stem.patch[1])
-        states = tower.states(torch.stack([self.pixels(image, size) for image in images]))
+        states = tower.states(torch.stack(list(pixels)))
         self._require_finite(states[-1], "vision")
-        return [Trace(tower, [s[i] for s in states], grid) for i in range(len(images))]
+        return [Trace(tower, [s[i] for s in states], grid) for i in range(len(pixels))]
+
+    def input_size(self, grid: tuple[int, int]) -> tuple[int, int]:
+        patch = self.tower().stem.patch
+        return grid[0] * patch[0], grid[1] * patch[1]
 
     def pixels(self, image: Image.Image, size: tuple[int, int]) -> Tensor:
         form = self.pixel_format
@@ -153,8 +171,7 @@ class DualEncoder(ABC):
             raise self._unsupported("its own forward pass gives another image embedding")
 
     def _trained_size(self) -> tuple[int, int]:
-        stem = self.tower().stem
-        return stem.trained_grid[0] * stem.patch[0], stem.trained_grid[1] * stem.patch[1]
+        return self.input_size(self.tower().stem.trained_grid)
 
     def _unsupported(self, reason: str) -> UnghostError:
         return UnghostError(

@@ -18,8 +18,8 @@ from unghost._errors import UnghostError
 from unghost._extras import import_extra
 from unghost.data.files import describe
 from unghost.models import hub
-from unghost.models.chat import weights_version
 from unghost.models.checkpoints import load_checkpoint
+from unghost.models.identity import weights_version
 from unghost.models.loading import choose_device
 
 _POINTS = 36  # SAM's usual 1,024 would cost several times the image encoder

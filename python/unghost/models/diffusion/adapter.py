@@ -22,6 +22,7 @@ from unghost.models.diffusion.processor import Layer, cross_attention_layers, in
 from unghost.models.diffusion.queries import KeyProjection, Query
 from unghost.models.diffusion.text import Text, mean_state
 from unghost.models.encoder import evaluating, plain_computation
+from unghost.models.identity import hash_of, hub_revision
 
 TIMESTEP = 21
 MAX_LATENT_CELLS = 256 * 256  # 2,048 px square
@@ -54,6 +55,19 @@ class Diffusion:
     def device(self) -> torch.device:
         return torch.device(self.pipeline._execution_device)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.pipeline.unet.parameters()).dtype
+
+    @property
+    def revision(self) -> str | None:
+        return hub_revision(self.name)
+
+    def fingerprint(self) -> str:
+        """Changes with any weight that DAAM reads, and with the precision."""
+        names = ("unet", "vae", "text_encoder", *(["text_encoder_2"] if self.xl else []))
+        return hash_of((w for n in names for w in getattr(self.pipeline, n).parameters()), "")
+
     def size_for(self, size: tuple[int, int] | None) -> tuple[int, int]:
         """The size in pixels nearest to `size` that the model takes; `None` is the trained one."""
         config, factor = self.pipeline.unet.config, self.pipeline.vae_scale_factor
@@ -81,16 +95,19 @@ class Diffusion:
                 )
                 warnings.warn(message, UnghostWarning, stacklevel=3)
 
-    def encode(self, image: Image.Image, size: tuple[int, int] | None, seed: int = 0) -> Latent:
+    @staticmethod
+    def fit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
         """The image is squashed to the size, never cropped."""
+        return image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC)
+
+    def encode(self, image: Image.Image, size: tuple[int, int] | None, seed: int = 0) -> Latent:
         size, vae, scheduler = self.size_for(size), self.pipeline.vae, self.pipeline.scheduler
         if not hasattr(scheduler, "alphas_cumprod"):
             raise families.unsupported(self.name, f"its scheduler is {type(scheduler).__name__}")
         if not hasattr(vae, "quant_conv"):
             raise families.unsupported(self.name, f"its vae is {type(vae).__name__}")
-        resized = image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC)
         with plain_computation(self.device), evaluating(vae):
-            pixels = torch.from_numpy(np.asarray(resized, np.float32) / 127.5 - 1)
+            pixels = torch.from_numpy(np.asarray(self.fit(image, size), np.float32) / 127.5 - 1)
             clean = self._vae_mean(pixels.permute(2, 0, 1)[None]) * vae.config.scaling_factor
             self._require_finite(clean, "VAE")
             generator = torch.Generator().manual_seed(seed)

@@ -1,0 +1,168 @@
+"""A folder of results, on this machine or at any URL that fsspec or pyarrow can write."""
+
+import io
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from unghost._errors import UnghostError
+from unghost._files import make_folder, require_new, write_atomically
+
+Location = str | os.PathLike[str]
+_URL = re.compile(r"[a-z][a-z0-9+]+(::|://)", re.IGNORECASE)
+_PYARROW_SCHEMES = ("s3:", "gs:", "gcs:", "abfs:", "abfss:", "hdfs:")
+_SECRETS = re.compile(r"(?<=://).*@|\?.*")
+
+
+def is_url(location: Location) -> bool:
+    return isinstance(location, str) and _URL.match(location) is not None
+
+
+class Place:
+    """Files are named by relative paths with `/`. `str(place)` holds no credentials."""
+
+    def __init__(self, location: Location) -> None:
+        from fsspec.implementations.local import LocalFileSystem
+
+        self.location = os.fspath(location)
+        self._shown = _SECRETS.sub("", self.location) if is_url(location) else self.location
+        self.filesystem, root = (
+            self._connect()
+            if is_url(location)
+            else (LocalFileSystem(), os.path.abspath(os.path.expanduser(location)))
+        )
+        self.root = root.rstrip("/") or "/"
+        self.folder = Path(self.root) if isinstance(self.filesystem, LocalFileSystem) else None
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.root, name)
+
+    def exists(self, name: str) -> bool:
+        with self._explained("read", name):
+            return bool(self.filesystem.exists(self.path(name)))
+
+    def names(self, within: str = "") -> list[str]:
+        """What is directly in the folder, or in one of its subfolders."""
+        with self._explained("read", within):
+            try:
+                listed = self.filesystem.ls(self.path(within).rstrip("/") or "/", detail=False)
+            except FileNotFoundError:
+                return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in listed)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        """For reading, with seeks."""
+        with self._explained("read", name), self.filesystem.open(self.path(name), "rb") as stream:
+            yield stream
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as stream:
+            return bytes(stream.read())
+
+    def write(self, name: str, content: bytes) -> None:
+        """The file appears whole or not at all."""
+        if self.folder is not None:
+            write_atomically(self.folder / name, content)
+        else:
+            self._upload(name, io.BytesIO(content))
+
+    def _upload(self, name: str, content: BinaryIO) -> None:
+        parent = posixpath.dirname(self.path(name))
+        partial = posixpath.join(parent, f".{uuid.uuid4().hex}.partial")
+        with self._explained("write", name):
+            try:
+                self.filesystem.makedirs(parent, exist_ok=True)
+                with self.filesystem.open(partial, "wb") as stream:
+                    shutil.copyfileobj(content, stream, 2**22)
+                self.filesystem.mv(partial, self.path(name))
+            except BaseException:
+                with suppress(OSError):
+                    self.filesystem.rm_file(partial)
+                raise
+
+    def remove(self, name: str) -> None:
+        with self._explained("delete", name), suppress(FileNotFoundError):
+            self.filesystem.rm_file(self.path(name))
+
+    def require_new(self, names: Iterable[str]) -> None:
+        """Before the work starts: the folder can be written, and holds none of these files."""
+        if self.folder is not None:
+            require_new(*map(make_folder(self.folder).joinpath, names))
+            return
+        for name in names:
+            if self.exists(name):
+                raise UnghostError(
+                    f"{self}/{name} already exists: delete it, or choose another --out."
+                )
+        self.write(probe := f".{uuid.uuid4().hex}.partial", b"")
+        self.remove(probe)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A local folder to write in. For a URL, its files are uploaded when the block ends."""
+        if self.folder is not None:
+            yield make_folder(self.folder)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            for file in sorted(p for p in Path(scratch).rglob("*") if p.is_file()):
+                with file.open("rb") as content:
+                    self._upload(file.relative_to(scratch).as_posix(), content)
+
+    @contextmanager
+    def fetched(self, names: Iterable[str]) -> Iterator[Path]:
+        """A local folder to read. For a URL, it holds copies of those of `names` that exist."""
+        if self.folder is not None:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in filter(self.exists, names):
+                write_atomically(Path(scratch, name), self.read(name))
+            yield Path(scratch)
+
+    def _connect(self) -> tuple[Any, str]:
+        """fsspec if it has a driver installed for the URL, and otherwise pyarrow's own."""
+        import fsspec
+        import pyarrow.fs
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        try:
+            if "?" not in self.location:  # options in a query are pyarrow's notation
+                try:
+                    # No cache: another process may add files at any time.
+                    return fsspec.core.url_to_fs(self.location, use_listings_cache=False)
+                except (ImportError, ValueError):
+                    if not self.location.startswith(_PYARROW_SCHEMES):
+                        raise
+            filesystem, root = pyarrow.fs.FileSystem.from_uri(self.location)
+        except (ImportError, OSError, ValueError) as error:
+            raise UnghostError(
+                f"Cannot open {self} ({self._reason(error)}): check the URL, and that fsspec's "
+                "driver for it is installed."
+            ) from None
+        return ArrowFSWrapper(filesystem, skip_instance_cache=True), root
+
+    @contextmanager
+    def _explained(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, NotImplementedError) as error:
+            raise UnghostError(
+                f"Cannot {verb} {posixpath.join(str(self), name)} ({self._reason(error)}): check "
+                "the place, its free space and your access to it."
+            ) from error
+
+    def _reason(self, error: Exception) -> str:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return " ".join(reason.replace(self.location, str(self)).split())

@@ -1,0 +1,81 @@
+"""`unghost run`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from unghost.cli.options import (
+    METHOD_HELP,
+    JsonFlag,
+    MapFlags,
+    ModelFlags,
+    PromptFlags,
+    RayFlags,
+    with_flag_groups,
+)
+from unghost.cli.printing import note, print_json, print_line
+
+_MOST_SKIPPED_SHOWN = 10
+_INTERRUPTED = 130
+
+
+@with_flag_groups
+def run(
+    source: Annotated[
+        list[str],
+        Argument(
+            metavar="IMAGES...",
+            help="A folder, a glob, image files, a CSV, JSONL or Parquet manifest, a COCO file, "
+            "or WebDataset tar shards.",
+        ),
+    ],
+    prompts: PromptFlags,
+    model: ModelFlags,
+    maps: MapFlags,
+    cluster: RayFlags,
+    method: Annotated[str | None, Option(help=METHOD_HELP)] = None,
+    osp: Annotated[bool | None, Option(help="Project distractors out of each prompt.")] = None,
+    out: Annotated[str, Option(help="A folder or a URL. A stopped run resumes.")] = "unghost-run",
+    images: Annotated[
+        str | None, Option(help="Where a manifest's or a COCO file's images are, if elsewhere.")
+    ] = None,
+    folder_labels: Annotated[
+        bool, Option("--folder-labels", help="Label each image with its top folder's name.")
+    ] = False,
+    keep_maps: Annotated[
+        int | None, Option(help="Store only this many maps an image: the most present prompts'.")
+    ] = None,
+    shard_size: Annotated[int | None, Option(help="Images in a shard (up to 256).")] = None,
+    batch_size: Annotated[int, Option(help="Images in a forward pass.")] = 8,
+    memory_mb: Annotated[int, Option(help="Working memory for a chunk of prompts.")] = 256,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure every prompt on every image of a dataset, into Parquet shards."""
+    from unghost._places import Place
+    from unghost.data.sources import open_source
+    from unghost.runs.job import SKIPPED_FILE, Job
+
+    job = Job(keep_maps, shard_size, batch_size, memory_mb, **cluster.arguments())
+    options, place = maps.options(method, osp), Place(out)
+    given = prompts.read() if prompts.prompt or prompts.prompts_file else None
+    listed = open_source(source, image_root=images, folder_labels=folder_labels)
+    try:
+        result = job.run(model.load, listed, given, place, options)
+    except KeyboardInterrupt:
+        note(f"Stopped. Finished shards are safe in {place}: the same command resumes.")
+        raise typer.Exit(_INTERRUPTED) from None
+    summary, skipped = result.summary, result.skipped
+    if as_json:
+        print_json({"out": str(place), **summary, "skipped_images": list(map(vars, skipped))})
+        return
+    print_line(
+        "Images: {images:,}. Rows: {rows:,}. Skipped: {skipped:,}. Shards: {shards:,}.".format(
+            **summary
+        )
+    )
+    for each in skipped[:_MOST_SKIPPED_SHOWN]:
+        print_line(f"Skipped {each.item}: {each.reason}")
+    if len(skipped) > _MOST_SKIPPED_SHOWN:
+        print_line(f"All are listed in {place}/{SKIPPED_FILE}")
+    note(f"The results are in {place}. Browse them: unghost report {place}")

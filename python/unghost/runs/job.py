@@ -1,0 +1,236 @@
+"""A run from start to finish: what is asked, what is left, and the shards as they come."""
+
+import json
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Unpack
+
+import unghost
+from unghost import _checks, _cluster
+from unghost._errors import UnghostError
+from unghost._files import csv_bytes
+from unghost._places import Location, Place
+from unghost._progress import progress
+from unghost.attribution.daam import DaamPlan
+from unghost.attribution.explainer import Explainer
+from unghost.attribution.options import Options
+from unghost.attribution.plan import Plan, as_prompts
+from unghost.attribution.portable import portable
+from unghost.data.sources import Source, open_source
+from unghost.dictionary.mapping import Dictionary, to_json
+from unghost.dictionary.vocabulary import default_vocabulary
+from unghost.runs import manifest, shards
+from unghost.runs.folder import Run, is_run
+from unghost.runs.lock import exclusive
+from unghost.runs.resume import Remainder, Task, readable, sweep
+from unghost.runs.worker import Orders, Worker
+
+SKIPPED_FILE = "_skipped.csv"
+_MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD, _BYTES_A_ROW = 256, 2**27, 100
+Images = Location | Iterable[Location]
+
+
+def run(
+    explainer: Explainer,
+    images: Images,
+    prompts: str | Iterable[str] | None = None,
+    *,
+    out: Location,
+    image_root: Location | None = None,
+    folder_labels: bool = False,
+    keep_maps: int | None = None,
+    shard_size: int | None = None,
+    batch_size: int = 8,
+    memory_mb: int = 256,
+    ray: bool | str = False,
+    workers: int | None = None,
+    **options: Unpack[Options],
+) -> Run:
+    """Measure every prompt on every image. The same call resumes, and picks up new images.
+
+    Args:
+        explainer: The model.
+        images: A folder, a glob, a list of paths, a manifest, a COCO file or WebDataset shards.
+        prompts: For every image, besides any of its own in a manifest. By default, the labels.
+        out: A folder, or a URL that fsspec or pyarrow writes.
+        image_root: Where the images of a manifest or a COCO file are, if not beside it.
+        folder_labels: Label each image with the name of its top folder.
+        keep_maps: Store the maps of only this many prompts for each image, the most present.
+        shard_size: Images in a shard, which is the most that a kill can cost. By default 256, or
+            fewer where that many would take over 128 MiB.
+        batch_size: Images in a forward pass.
+        memory_mb: The working memory for one chunk of prompts.
+        ray: Spread the shards over a Ray cluster: `True`, or an address.
+        workers: How many actors. By default one for each GPU, or else each node.
+        **options: As for `Explainer.explain`.
+    """
+    if not isinstance(explainer, Explainer):
+        raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
+    job = Job(keep_maps, shard_size, batch_size, memory_mb, ray, workers)
+    source = open_source(images, image_root=image_root, folder_labels=folder_labels)
+    return job.run(lambda: explainer, source, prompts, Place(out), options)
+
+
+@dataclass(frozen=True)
+class Job:
+    keep_maps: int | None
+    shard_size: int | None
+    batch_size: int
+    memory_mb: int
+    ray: bool | str
+    workers: int | None
+
+    def __post_init__(self) -> None:
+        for name in ("keep_maps", "shard_size", "batch_size", "memory_mb"):
+            if (value := getattr(self, name)) is not None or name in ("batch_size", "memory_mb"):
+                least = 0 if name == "keep_maps" else 1
+                object.__setattr__(self, name, _checks.whole_number(value, name, least))
+        _cluster.check(self.ray, self.workers)
+
+    def run(
+        self,
+        load: Callable[[], Explainer],
+        source: Source,
+        prompts: str | Iterable[str] | None,
+        place: Place,
+        options: Options,
+    ) -> Run:
+        """`load` is called once all that can be refused without the model has passed."""
+        shared, every = _prompts(source, prompts)
+        with exclusive(place) as check_lock:
+            stored = _earlier_run(place)
+            left = Remainder(place, source, stored["root"] if stored else source.root)
+            explainer = load()
+            plan = explainer._plan(every, explainer._settings(options))
+            asked = _describe(explainer, plan, len(shared)) | {"keep_maps": self.keep_maps}
+            if stored:
+                manifest.require_same(place, stored, asked)
+            unlisted = [vars(each) for each in source.skipped]
+            listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
+            sweep(place)
+            if (current := (stored or asked) | listing) != stored:
+                manifest.write(place, current)
+
+            at_once = max(1, self.memory_mb * 2**20 // plan.bytes_per_prompt)
+            orders = Orders(source.root, len(shared), self.keep_maps, self.batch_size, at_once)
+            tasks = left.tasks(self.shard_size or self._shard_size(plan, source, len(shared)))
+            title = f"Images ({left.done:,} done earlier)" if left.done else "Images"
+            make = self._on_ray if self.ray else self._here
+            with (
+                progress(title, len(left.items), show=bool(left.items), unit="images") as advance,
+                closing(make(explainer, plan, orders, tasks, advance)) as made,
+            ):
+                for shard in made:
+                    check_lock()
+                    shards.commit(place, shard)
+            return _finish(place)
+
+    def _here(
+        self,
+        explainer: Explainer,
+        plan: Plan | DaamPlan,
+        orders: Orders,
+        tasks: Iterable[Task],
+        advance: Callable[[int], None],
+    ) -> Generator[shards.Shard]:
+        worker = Worker(explainer._encoder, plan, orders)
+        return (worker(task, advance) for task in tasks)
+
+    def _on_ray(
+        self,
+        explainer: Explainer,
+        plan: Plan | DaamPlan,
+        orders: Orders,
+        tasks: Iterable[Task],
+        advance: Callable[[int], None],
+    ) -> Generator[shards.Shard]:
+        """Actors send shards back, so a lost or orphaned one can never write to the folder."""
+        model = portable(explainer)
+        sent: dict[int, Task] = {}
+        start = partial(_start_actor, model.load, plan.on(None), orders)
+        noted = (sent.setdefault(task.number, task) for task in tasks)
+        how: dict[str, Any] = {"ray": self.ray, "workers": self.workers, "device": model.device}
+        with closing(_cluster.spread(start, noted, ordered=False, **how)) as made:
+            for shard in made:
+                items = sent.pop(shard.number).items
+                bad = {each.item: each.reason for each in shard.ledger.skipped}
+                if item := next(readable(orders.root, [i for i in items if i.id in bad]), None):
+                    raise UnghostError(
+                        f"A worker cannot read {item.id!r}, and this process can: give every node "
+                        f"the images at the same path. The worker said: {bad[item.id]}"
+                    )
+                yield shard
+                advance(len(items))
+
+    def _shard_size(self, plan: Plan | DaamPlan, source: Source, shared: int) -> int:
+        rows = shared + max(len(item.prompts) for item in source.items)
+        maps = rows if self.keep_maps is None else min(rows, self.keep_maps)
+        per_image = rows * _BYTES_A_ROW + maps * plan.map_cells * 2
+        return max(1, min(_MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD // per_image))
+
+
+def _start_actor(load: Callable[[], Any], plan: Plan | DaamPlan, orders: Orders) -> Worker:
+    encoder = load()
+    return Worker(encoder, plan.on(encoder), orders)
+
+
+def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
+    """Those for every image; and those followed by all that are some image's own."""
+    own = dict.fromkeys(prompt for item in source.items for prompt in item.prompts)
+    shared = as_prompts(given) if given is not None else [] if own else list(source.classes)
+    if not shared and (bare := next((i for i in source.items if not i.prompts), None)):
+        raise UnghostError(
+            f"There are no prompts{f' for {bare.id!r}' if own else ''}: give -p cat, or "
+            "--prompts-file FILE, or a manifest with a prompt in every row."
+        )
+    shared = list(dict.fromkeys(shared))
+    return shared, as_prompts(dict.fromkeys([*shared, *own]))
+
+
+def _earlier_run(place: Place) -> manifest.Manifest | None:
+    """A run that finished no shard has nothing to lose, so other settings may replace it."""
+    tables = [name for name in place.names() if name.endswith(".parquet")]
+    if is_run(place):
+        stored = manifest.read(place)
+        return stored if tables else None
+    if tables or place.names(shards.MAPS_FOLDER):
+        raise UnghostError(
+            f"{place} holds other data, and no {manifest.FILE}: choose another --out."
+        )
+    return None
+
+
+def _describe(explainer: Explainer, plan: Plan | DaamPlan, shared: int) -> manifest.Manifest:
+    model, osp = explainer._encoder, plan.settings.osp
+    words = osp and osp._distractors
+    removed = plan.projection.removed if isinstance(plan, Plan) and plan.projection else []
+    return {
+        "format": manifest.FORMAT,
+        "format_version": manifest.FORMAT_VERSION,
+        "unghost": unghost.__version__,
+        "model": {
+            "name": model.name,
+            "revision": model.revision,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "fingerprint": model.fingerprint(),
+        },
+        "settings": plan.describe(),
+        "prompts": plan.prompts[:shared],
+        "distractors": to_json(words) if isinstance(words, Dictionary) else words,
+        "vocabulary": shards.checksum(json.dumps(default_vocabulary()).encode()),
+        "removed": dict(zip(plan.prompts[:shared], removed, strict=False)),
+    }
+
+
+def _finish(place: Place) -> Run:
+    result = Run(place)
+    if skipped := result.skipped:
+        rows = ({"image": each.item, "reason": each.reason} for each in skipped)
+        place.write(SKIPPED_FILE, csv_bytes(rows))
+    else:
+        place.remove(SKIPPED_FILE)
+    if not result.summary["images"]:
+        raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
+    return result

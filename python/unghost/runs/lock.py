@@ -1,0 +1,112 @@
+"""One writer at a time for a folder. A writer that was killed does not keep it."""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import filelock
+
+from unghost._errors import UnghostError
+from unghost._files import make_folder
+from unghost._places import Place
+
+LEASE_FILE = ".lease.json"
+LEASE_SECONDS = 120
+_SETTLE_SECONDS = 0.5
+
+
+@contextmanager
+def exclusive(place: Place) -> Iterator[Callable[[], None]]:
+    """Yield a check, for before each write, that the folder is still this process's."""
+    if (lock := _system_lock(place)) is None:
+        with _Lease(place) as lease:
+            yield lease.check
+        return
+    try:
+        yield lambda: None
+    finally:
+        lock.release()
+
+
+def _system_lock(place: Place) -> filelock.BaseFileLock | None:
+    if place.folder is None:
+        return None
+    lock = filelock.FileLock(make_folder(place.folder) / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise _taken(place) from None
+    except NotImplementedError:  # a network file system without locks
+        return None
+    except OSError as error:
+        raise UnghostError(
+            f"Cannot write in {place} ({error.strerror}): make room or choose another --out."
+        ) from error
+    return lock
+
+
+def _taken(place: Place, more: str = "") -> UnghostError:
+    return UnghostError(
+        f"Another process is writing to {place}: wait for it, or choose another --out.{more}"
+    )
+
+
+class _Lease:
+    """Object stores have no locks, so the writer keeps renewing a file that names it."""
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._token = place, uuid.uuid4().hex
+        self._ended = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+
+    def __enter__(self) -> "_Lease":
+        if (held := self._read()) and _is_live(held):
+            hint = f" If it died on {held['host']}, try again in {LEASE_SECONDS} seconds."
+            raise _taken(self._place, hint)
+        self._renew()
+        time.sleep(_SETTLE_SECONDS)  # of two that start together, the later write wins
+        self.check()
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._ended.set()
+        self._renewer.join()
+        with suppress(UnghostError):  # it is another's by now, or else it will expire
+            self.check()
+            self._place.remove(LEASE_FILE)
+
+    def check(self) -> None:
+        if self._read().get("token") != self._token:
+            raise _taken(self._place)
+
+    def _keep_renewing(self) -> None:
+        while not self._ended.wait(LEASE_SECONDS / 4):
+            with suppress(UnghostError):  # the writer meets the same error before its next write
+                self.check()
+                self._renew()
+
+    def _renew(self) -> None:
+        holder = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid()}
+        self._place.write(LEASE_FILE, json.dumps(holder | {"time": time.time()}).encode())
+
+    def _read(self) -> dict:
+        return json.loads(self._place.read(LEASE_FILE)) if self._place.exists(LEASE_FILE) else {}
+
+
+def _is_live(held: dict) -> bool:
+    if time.time() - held["time"] > LEASE_SECONDS:
+        return False
+    if held["host"] == socket.gethostname() and os.name == "posix":
+        try:
+            os.kill(held["pid"], 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:  # another user's
+            pass
+    return True

@@ -1,0 +1,76 @@
+"""The record of what a run was asked, which decides whether a command may resume it."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from unghost._errors import UnghostError
+from unghost._files import json_bytes
+from unghost._places import Place
+
+FILE = "_manifest.json"
+FORMAT, FORMAT_VERSION = "unghost-run", 1
+Manifest = dict[str, Any]
+_KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
+
+
+def read(place: Place) -> Manifest:
+    if not place.exists(FILE):
+        raise UnghostError(f"{place} has no {FILE}: give the folder that `unghost run` wrote.")
+    try:
+        content = json.loads(place.read(FILE))
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        content = None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise UnghostError(f"{place}/{FILE} is not a run's manifest: restore it from a copy.")
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise UnghostError(f"{place} has format version {version}: upgrade unghost to read it.")
+    if missing := [key for key in (*_KEYS, "unlisted") if key not in content]:
+        raise UnghostError(f"{place}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
+    return content
+
+
+def write(place: Place, manifest: Manifest) -> None:
+    place.write(FILE, json_bytes(manifest))
+
+
+def require_same(place: Place, stored: Manifest, wanted: Manifest) -> None:
+    if differences := list(_differences(stored, json.loads(json.dumps(wanted)))):
+        raise UnghostError(
+            f"{place} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "
+            f"settings, which are in {FILE}, or choose another --out."
+        )
+
+
+def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
+    old, new = stored["model"], wanted["model"]
+    if old["fingerprint"] != new["fingerprint"]:  # and not the name: a folder may move
+        named = [_changed(key, old[key], new[key]) for key in ("name", "dtype", "revision")]
+        yield "the model's " + next(filter(None, named), "weights differ")
+    before, now = _flat(stored["settings"]), _flat(wanted["settings"])
+    for key in {**before, **now}:
+        if change := _changed(key, before.get(key), now.get(key)):
+            yield change
+    if change := _changed("keep_maps", stored["keep_maps"], wanted["keep_maps"]):
+        yield change
+    if odd := sorted(set(stored["prompts"]) ^ set(wanted["prompts"])):
+        yield f"the prompt {odd[0]!r} is {'missing' if odd[0] in stored['prompts'] else 'new'}"
+    elif stored["prompts"] != wanted["prompts"]:
+        yield "the prompts are in another order"
+    if stored["distractors"] != wanted["distractors"]:
+        yield "the distractors differ"
+    if stored["vocabulary"] != wanted["vocabulary"]:
+        yield f"unghost {stored.get('unghost')} had another vocabulary"
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    osp = settings["osp"]
+    return settings | {"osp": bool(osp)} | {k: v for k, v in (osp or {}).items() if k != "backend"}
+
+
+def _changed(name: str, old: object, new: object) -> str:
+    # The automatic max_cosine comes from the model, and its last digits from the hardware.
+    rounded = name == "max_cosine" and isinstance(old, float) and isinstance(new, float)
+    same = math.isclose(old, new, abs_tol=1e-5) if rounded else old == new  # type: ignore[arg-type]
+    return "" if same else f"{name} was {old!r}, and is now {new!r}"

@@ -1,0 +1,92 @@
+"""What is left to do in a folder, cut into the shards that an unbroken run would have made."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from unghost._errors import UnghostError
+from unghost._places import Place
+from unghost.data.sources import Item, Source, decode, readers
+from unghost.runs import shards
+
+_IMAGES_TO_RECOGNISE_A_MOVE = 8
+
+
+class Task(NamedTuple):
+    number: int
+    items: Sequence[Item]
+
+
+class Remainder:
+    def __init__(self, place: Place, source: Source, earlier_root: str) -> None:
+        self._finished = set(shards.finished(place))
+        listed = {item.id: item for item in source.items}
+        done: set[str] = set()
+        bad: set[str] = set()
+        witnesses = []
+        for number in sorted(self._finished):
+            ledger = shards.read_ledger(place, number)
+            bad.update(each.item for each in ledger.skipped)
+            done.update(entry.id for entry in ledger.entries)
+            again = [(listed[entry.id], entry) for entry in ledger.entries if entry.id in listed]
+            _require_same_questions(place, again)
+            witnesses += again[:_IMAGES_TO_RECOGNISE_A_MOVE]
+        if done and source.root != earlier_root and not _are_the_same(source.root, witnesses):
+            raise UnghostError(
+                f"{place} holds a run of other images, in {earlier_root}: give those, or choose "
+                "another --out."
+            )
+        self.listed = len(listed) + len((done | bad) - listed.keys())
+        self.done = len(done)
+        tried = [item for item in source.items if item.id in bad and item.id not in done]
+        done |= bad - {item.id for item in readable(source.root, tried)}
+        self.items = [item for item in source.items if item.id not in done]
+
+    def tasks(self, shard_size: int) -> Iterator[Task]:
+        """Ray finishes shards out of order. The gaps that a kill leaves are filled first."""
+        free = (number for number in count() if number not in self._finished)
+        for start in range(0, len(self.items), shard_size):
+            yield Task(next(free), self.items[start : start + shard_size])
+
+
+def asked(item: Item) -> str:
+    if not item.prompts and item.labels is None:
+        return ""
+    return shards.checksum(json.dumps([item.prompts, item.labels and sorted(item.labels)]).encode())
+
+
+def readable(root: str, items: Sequence[Item]) -> Iterator[Item]:
+    for item, read in zip(items, readers(root, items), strict=True):
+        try:
+            decode(read(), item.id)
+        except UnghostError:
+            continue
+        yield item
+
+
+def sweep(place: Place) -> None:
+    """Delete what a killed writer left of a shard that it had not finished."""
+    kept = set(map(shards.maps_name, shards.finished(place)))
+    maps = [f"{shards.MAPS_FOLDER}/{name}" for name in place.names(shards.MAPS_FOLDER)]
+    for name in [*place.names(), *maps]:
+        unfinished = name.startswith(f"{shards.MAPS_FOLDER}/part-") and name not in kept
+        if unfinished or (name.endswith(".partial") and name.rpartition("/")[2][0] == "."):
+            place.remove(name)
+
+
+def _require_same_questions(place: Place, again: Iterable[tuple[Item, shards.Entry]]) -> None:
+    for item, entry in again:
+        if asked(item) != entry.asked:
+            raise UnghostError(
+                f"{place} has rows for {item.id!r} with other prompts or labels, and rows are "
+                "never rewritten: list it as before, or choose another --out."
+            )
+
+
+def _are_the_same(root: str, witnesses: Sequence[tuple[Item, shards.Entry]]) -> bool:
+    """Tell a dataset that has moved from another whose files have the same names."""
+    some = witnesses[:: max(1, len(witnesses) // _IMAGES_TO_RECOGNISE_A_MOVE)]
+    reads = readers(root, [item for item, _ in some])
+    checks = zip(some, reads, strict=True)
+    return bool(some) and all(shards.checksum(read()) == e.checksum for (_, e), read in checks)

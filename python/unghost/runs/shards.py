@@ -1,0 +1,135 @@
+"""A shard's two files. The Parquet one is written last: a shard is finished once it exists."""
+
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from unghost._errors import UnghostError
+from unghost._places import Place
+from unghost.data.datasets import Skipped
+
+# pandas, pyarrow and Spark pass over names that start with "_" or ".", so to them the folder is
+# one table.
+MAPS_FOLDER = "_maps"
+_ROWS_FILE = re.compile(r"part-(\d{6,})\.parquet")
+_LEDGER_KEY = "unghost.ledger"
+MEASURES = ("presence", "similarity", "peak", "mean", "area", "peak_x", "peak_y")
+SCHEMA = pa.schema(
+    [
+        ("image", pa.string()),
+        ("prompt", pa.string()),
+        *((name, pa.float32()) for name in MEASURES),
+        ("labelled", pa.bool_()),
+        ("shard", pa.int32()),
+        ("map", pa.int32()),
+        ("map_scale", pa.float32()),
+    ]
+)
+
+
+class Entry(NamedTuple):
+    """An image that has rows."""
+
+    id: str
+    file: str
+    span: tuple[int, int] | None
+    checksum: str  # of its bytes
+    asked: str  # a hash of its own prompts and its labels
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What became of each image. It is in the Parquet footer, so that it commits with the rows."""
+
+    entries: list[Entry]
+    skipped: list[Skipped]
+    rows: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    ledger: Ledger
+    rows_file: bytes
+    maps_file: bytes
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def rows_name(number: int) -> str:
+    return f"part-{number:06}.parquet"
+
+
+def maps_name(number: int) -> str:
+    return f"{MAPS_FOLDER}/part-{number:06}.npy"
+
+
+def finished(place: Place) -> list[int]:
+    return sorted(int(match[1]) for name in place.names() if (match := _ROWS_FILE.fullmatch(name)))
+
+
+def pack(
+    number: int, ledger: Ledger, columns: Mapping[str, pa.Array], maps: Sequence[np.ndarray]
+) -> Shard:
+    """`maps` are float16 [maps, h, w], in the order that the column `map` counts them."""
+    table = pa.table(dict(columns), SCHEMA) if columns else SCHEMA.empty_table()
+    rows, stacked = io.BytesIO(), io.BytesIO()
+    repeating = ["image", "prompt", "shard", "map_scale"]
+    with pq.ParquetWriter(rows, SCHEMA, compression="zstd", use_dictionary=repeating) as writer:
+        writer.write_table(table)
+        account = {"images": ledger.entries, "skipped": [astuple(s) for s in ledger.skipped]}
+        writer.add_key_value_metadata({_LEDGER_KEY: json.dumps(account, separators=(",", ":"))})
+    np.save(stacked, np.concatenate(maps) if maps else np.empty((0, 0, 0), "<f2"))
+    return Shard(number, ledger, rows.getvalue(), stacked.getvalue())
+
+
+def commit(place: Place, shard: Shard) -> None:
+    if place.exists(rows_name(shard.number)):
+        raise UnghostError(f"Another process has written shard {shard.number} of {place}: stop it.")
+    place.write(maps_name(shard.number), shard.maps_file)
+    place.write(rows_name(shard.number), shard.rows_file)
+
+
+def read_ledger(place: Place, number: int) -> Ledger:
+    with place.open(rows_name(number)) as stream:
+        try:
+            footer = pq.read_metadata(stream)
+            account = json.loads(footer.metadata[_LEDGER_KEY.encode()])
+        except (pa.ArrowInvalid, KeyError, TypeError) as error:
+            raise _damaged(place, rows_name(number), number) from error
+    entries = [Entry(i, f, span and tuple(span), *rest) for i, f, span, *rest in account["images"]]
+    return Ledger(entries, [Skipped(*each) for each in account["skipped"]], footer.num_rows)
+
+
+def read_map_index(place: Place, number: int) -> pa.Table:
+    with place.open(rows_name(number)) as stream:
+        return pq.ParquetFile(stream).read(["image", "prompt", "map", "map_scale"])
+
+
+def read_map(place: Place, number: int, index: int) -> np.ndarray:
+    with place.open(maps_name(number)) as stream:
+        try:
+            np.lib.format.read_magic(stream)
+            (_, height, width), _, dtype = np.lib.format.read_array_header_1_0(stream)
+            size = height * width * dtype.itemsize
+            stream.seek(stream.tell() + index * size)
+            return np.frombuffer(stream.read(size), dtype).reshape(height, width)
+        except ValueError as error:
+            raise _damaged(place, maps_name(number), number) from error
+
+
+def _damaged(place: Place, name: str, number: int) -> UnghostError:
+    return UnghostError(
+        f"{place}/{name} is damaged: copy it again, or delete {rows_name(number)} and repeat the "
+        "run's command."
+    )

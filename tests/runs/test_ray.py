@@ -1,0 +1,48 @@
+from functools import partial
+
+import pytest
+
+import unghost
+from support.runs import results, start_doomed_actor
+from unghost import UnghostError, _cluster
+from unghost.runs import job, shards
+
+
+def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
+    ray_cluster, run_cli, model_folder, photos, tmp_path, monkeypatch
+):
+    (photos / "0002.png").write_text("not an image")
+    command = ["run", photos, "-p", "cat", "-p", "bus", "--model", model_folder, "--shard-size", 2]
+    assert run_cli(*command, "--out", "unbroken").status == 0
+    marker, commit, committed = tmp_path / "hung", shards.commit, []
+    with ray_cluster.lose_worker() as lose:
+
+        def commit_then_lose_the_busy_node(place, shard):
+            commit(place, shard)
+            committed.append(shard.number)
+            if marker.exists():
+                lose()
+
+        monkeypatch.setattr(job, "_start_actor", partial(start_doomed_actor, marker, 3))
+        monkeypatch.setattr(shards, "commit", commit_then_lose_the_busy_node)
+        assert run_cli(*command, "--out", "out", "--ray", ray_cluster.address).status == 0
+    assert marker.exists()
+    assert sorted(committed) == list(range(6))
+    assert unghost.load_run("out").table == unghost.load_run("unbroken").table
+    assert results("out") == results("unbroken")
+
+
+def test_a_worker_without_the_images_is_an_error_and_not_a_list_of_bad_images(
+    start, photos, tmp_path, monkeypatch
+):
+    def spread_to_another_disk(start_actor, tasks, **how):
+        for task in tasks:
+            away = photos.rename(tmp_path / "away")
+            shard = start_actor()(task)
+            away.rename(photos)
+            yield shard
+
+    monkeypatch.setattr(_cluster, "spread", spread_to_another_disk)
+    with pytest.raises(UnghostError, match=r"A worker cannot read '0000\.png'"):
+        start(ray=True)
+    assert unghost.load_run(tmp_path / "out").summary["shards"] == 0

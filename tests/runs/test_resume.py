@@ -1,0 +1,236 @@
+"""Nothing is lost, and nothing is done twice."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import unghost
+from support.runs import results, stamps
+from unghost import OSP, UnghostError
+from unghost._places import Place
+from unghost.attribution.views import Camera
+from unghost.runs import lock, shards
+
+# Stops for good just before the file named first would take its place.
+STALLING_COMMAND = """
+import pathlib, sys, time
+from unghost.cli import main
+replace = pathlib.Path.replace
+def stall(partial, target):
+    if target.name == sys.argv[1]:
+        print("stalled", flush=True)
+        time.sleep(600)
+    return replace(partial, target)
+pathlib.Path.replace = stall
+main(sys.argv[2:])
+"""
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of images in each forward pass."""
+    counts, encode = [], Camera.encode
+    monkeypatch.setattr(Camera, "encode", lambda c, s: counts.append(len(s)) or encode(c, s))
+    return counts
+
+
+def test_a_run_killed_twice_equals_an_unbroken_one(run_cli, model_folder, photos, encoded):
+    (photos / "0004.png").write_text("not an image")
+    command = ["run", photos, "-p", "cat", "-p", "bus", "--model", model_folder, "--shard-size", 3]
+    assert run_cli(*command, "--out", "unbroken").status == 0
+    finished = {}
+    for stall_at, rows in (("part-000001.parquet", 6), ("part-000003.npy", 16)):
+        arguments = [sys.executable, "-c", STALLING_COMMAND, stall_at, *command, "--out", "out"]
+        with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout.readline().strip() == b"stalled"
+                second = run_cli(*command, "--out", "out")
+            finally:
+                process.kill()
+        assert second.status == 2
+        assert "Another process is writing" in second.err
+        assert len(pd.read_parquet("out")) == unghost.load_run("out").table.num_rows == rows
+        finished = stamps("out") | finished
+    assert unghost.load_run("out").summary["remaining"] == 2
+    encoded.clear()
+    assert run_cli(*command, "--out", "out").status == 0
+    assert sum(encoded) == 2
+    assert results("out") == results("unbroken")
+    assert finished.items() <= stamps("out").items()
+    assert not list(Path("out").rglob("*.partial"))
+
+
+def test_ctrl_c_says_how_to_go_on(run_cli, model_folder, photos, monkeypatch):
+    command = ["run", photos, "-p", "cat", "--model", model_folder, "--shard-size", 4]
+    commit = shards.commit
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "commit", lambda *a: (commit(*a), signal.raise_signal(signal.SIGINT)))
+        stopped = run_cli(*command, "--out", "out")
+    assert stopped.status == 130
+    assert "the same command resumes" in stopped.err
+    assert "4 done earlier" in run_cli(*command, "--out", "out").err
+    run_cli(*command, "--out", "unbroken")
+    assert results("out") == results("unbroken")
+
+
+@pytest.mark.parametrize("writes", [0, 3, 4])
+def test_a_full_disk_loses_at_most_one_shard(start, tmp_path, monkeypatch, encoded, writes):
+    room, write = iter(range(writes)), Path.write_bytes
+
+    def write_until_full(path, content):
+        if next(room, None) is None:
+            write(path, content[: len(content) // 2])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_until_full)
+        with pytest.raises(UnghostError, match="No space left"):
+            start()
+    start()
+    assert sum(encoded) <= 11 + 3
+    start("unbroken")
+    assert results(tmp_path / "out") == results(tmp_path / "unbroken")
+
+
+def test_gaps_between_finished_shards_are_filled(start, tmp_path):
+    start()
+    expected = results(tmp_path / "out")
+    for number in (0, 2):
+        (tmp_path / "out" / shards.rows_name(number)).unlink()
+    start()
+    assert results(tmp_path / "out") == expected
+
+
+def test_added_and_mended_images_are_picked_up(start, photos, tmp_path, encoded):
+    good = (photos / "0004.png").read_bytes()
+    (photos / "0004.png").write_text("not an image")
+    start()
+    before = stamps(tmp_path / "out")
+    assert start().summary["shards"] == 4
+    (photos / "0004.png").write_bytes(good)
+    (photos / "0000 first.png").write_bytes(good)
+    (photos / "0009.png").unlink()
+    run = start(shard_size=50)
+    assert sum(encoded) == 10 + 2
+    assert run.summary == {"images": 12, "rows": 36, "skipped": 0, "shards": 5, "remaining": 0}
+    assert before.items() <= stamps(tmp_path / "out").items()
+    assert not (tmp_path / "out/_skipped.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"method": "legrad"}, "method was 'densecam', and is now 'legrad'"),
+        ({"osp": False}, "osp was True"),
+        ({"osp": OSP(max_atoms=2)}, "max_atoms was 8"),
+        ({"template": "{}"}, "template"),
+        ({"threshold": 0.9}, "threshold"),
+        ({"keep_maps": 1}, "keep_maps"),
+        ({"prompts": ["cat", "sheep", "bus", "dog"]}, "'dog' is new"),
+        ({"prompts": ["bus", "sheep", "cat"]}, "another order"),
+    ],
+)
+def test_other_settings_are_refused(start, tmp_path, change, named):
+    manifest, before = start().manifest, stamps(tmp_path / "out")
+    with pytest.raises(UnghostError, match=named):
+        start(**change)
+    assert (start(tiles=2).manifest, stamps(tmp_path / "out")) == (manifest, before)
+
+
+def test_other_distractors_and_other_weights_are_refused(start, photos, tmp_path):
+    from support.tiny_models import BUILDERS
+
+    start(osp=OSP(["dog"]), prompts="cat")
+    with pytest.raises(UnghostError, match="distractors differ"):
+        start(osp=OSP(["sofa"]), prompts="cat")
+    model, processor = BUILDERS["transformers-siglip"](tmp_path)
+    model.vision_model.post_layernorm.bias.data += 0.01
+    other = unghost.Explainer.from_model(model, processor)
+    with pytest.raises(UnghostError, match="weights differ"):
+        unghost.run(other, photos, "cat", out=tmp_path / "out", osp=OSP(["dog"]))
+
+
+def test_a_moved_dataset_resumes_and_another_with_its_names_does_not(start, photos, tmp_path):
+    start()
+    other = shutil.copytree(photos, tmp_path / "other")
+    for file in other.iterdir():
+        shutil.copy(photos / "0010.png", file)
+    with pytest.raises(UnghostError, match="a run of other images"):
+        start(images=other)
+    run = start(images=photos.rename(tmp_path / "moved"))
+    assert (run.summary["shards"], run.image("0001.png").size) == (4, (48, 36))
+
+
+def test_a_new_prompt_for_a_finished_image_is_not_dropped_silently(start, coco):
+    (manifest := coco / "list.csv").write_text("image,prompt\nimages/0000.png,cat\n")
+    start(images=manifest, prompts=None)
+    manifest.write_text(manifest.read_text() + "images/0001.png,dog\n")
+    assert start(images=manifest, prompts=None).table["prompt"].to_pylist() == ["cat", "dog"]
+    manifest.write_text(manifest.read_text() + "images/0000.png,dog\n")
+    with pytest.raises(UnghostError, match=r"0000\.png' with other prompts"):
+        start(images=manifest, prompts=None)
+
+
+def test_foreign_damaged_and_newer_folders_are_named(start, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/part-000000.parquet").write_text("theirs")
+    with pytest.raises(UnghostError, match="holds other data"):
+        start("theirs")
+    with pytest.raises(UnghostError, match=r"has no _manifest\.json"):
+        unghost.load_run(tmp_path / "nowhere")
+    manifest, out = start().manifest, tmp_path / "out"
+    (out / "part-000001.parquet").write_bytes(b"PAR1")
+    for use in (start, lambda: unghost.load_run(out).table):
+        with pytest.raises(UnghostError, match=r"part-000001\.parquet is damaged"):
+            use()
+    (out / "_manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    with pytest.raises(UnghostError, match="format version 2: upgrade"):
+        start()
+
+
+def test_a_url_holds_the_same_run_and_resumes(start):
+    url, local = f"memory://{uuid.uuid4().hex}/run", start()
+    start(url)
+    Place(url).remove(shards.rows_name(1))
+    start(url)
+    remote = unghost.load_run(url)
+    assert remote.table == local.table
+    np.testing.assert_array_equal(remote.map("0005.png", "bus"), local.map("0005.png", "bus"))
+    assert [name for name in Place(url).names() if name.startswith(".")] == []
+
+
+def test_a_lease_keeps_a_second_writer_out_until_its_holder_is_gone(monkeypatch):
+    monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
+    place = Place(f"memory://{uuid.uuid4().hex}")
+
+    def can_take(held):
+        place.write(lock.LEASE_FILE, json.dumps(held).encode())
+        try:
+            with lock.exclusive(place):
+                return True
+        except UnghostError:
+            return False
+
+    with lock.exclusive(place) as check:
+        held = json.loads(place.read(lock.LEASE_FILE))
+        assert not can_take(held)
+        check()
+        assert not can_take(held | {"token": "theirs", "host": "elsewhere"})
+        with pytest.raises(UnghostError, match="Another process"):
+            check()
+    assert can_take(held | {"host": "elsewhere", "time": time.time() - lock.LEASE_SECONDS - 1})
+    with subprocess.Popen([sys.executable, "-c", ""]) as ended:
+        ended.wait()
+    assert can_take(held | {"pid": ended.pid})
