@@ -1,6 +1,7 @@
 """What runs in each of Ray's worker processes."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,9 +46,10 @@ class Reply:
 
 class Worker:
     def __init__(self, start: Callable[[], Callable[[Any], Any]], cpus: int, folder: str) -> None:
-        import torch
-
-        torch.set_num_threads(max(cpus, 1))
+        threads = max(cpus, 1)
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+        if torch := sys.modules.get("torch"):  # unpickling `start` may have imported it already
+            torch.set_num_threads(threads)
         if os.path.isdir(folder):  # so that relative paths mean what they do to the driver
             os.chdir(folder)
         self._start = start

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pickle import PicklingError
 from typing import Any
 
 from unghost._cluster.actor import Worker
@@ -99,13 +100,15 @@ class Crew:
         self._cleanup.callback(self._dismiss)
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self._pool = ray.util.ActorPool([])
+        self._shared_start = _share(self._start)
         for seat in plan_seats(nodes, self._workers, self._device):
             self._hire(seat, 0)
 
     def _dismiss(self) -> None:
         import ray
 
-        while self._members:
+        # After the caller's own ray.shutdown(), ray.kill would start a new cluster.
+        while self._members and ray.is_initialized():
             ray.kill(self._members.popitem()[0])
 
     def _hire(self, seat: Seat, failed_starts: int) -> None:
@@ -114,7 +117,7 @@ class Crew:
 
         near: Any = NodeAffinitySchedulingStrategy(seat.node, soft=True)
         remote = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=near)
-        actor: Any = remote(Worker).remote(self._start, seat.cpus, os.getcwd())
+        actor: Any = remote(Worker).remote(self._shared_start, seat.cpus, os.getcwd())
         self._members[actor] = _Member(seat, actor.__ray_ready__.remote(), failed_starts)
         self._loading[actor.load.remote()] = actor
 
@@ -201,6 +204,19 @@ class Crew:
         busy = {*self._loading.values(), *(job.actor for job in self._running.values())}
         for actor in self._members.keys() - busy:
             self._loading[actor.load.remote()] = actor
+
+
+def _share(start: Callable[[], Any]) -> Any:
+    """One copy for all the actors, since it may hold a model."""
+    import ray
+
+    try:
+        return ray.put(start)
+    except (TypeError, PicklingError) as error:
+        raise UnghostError(
+            "The model or its settings cannot be pickled for Ray's workers: give the model by "
+            "name or folder."
+        ) from error
 
 
 def _finished(futures: Iterable[Any]) -> list[Any]:
