@@ -49,17 +49,22 @@ def server(model_folder, tmp_path_factory):
     assert "Traceback" not in errors, errors
 
 
-@pytest.fixture
-def page(server):
-    """Freshly loaded, with the example on show."""
-    page = server.page
+@pytest.fixture(scope="module")
+def loaded(server):
+    """Loaded once: it is slow, and Gradio logs an error when a page is left during a request."""
     expect.set_options(timeout=PATIENCE)
-    page.goto(server.url)
-    expect(page.locator(".ug-card h2")).to_have_text(["helmet", "space shuttle", "dog"])
-    yield page
+    server.page.goto(server.url)
+    expect(server.page.locator(".ug-card h2")).to_have_text(["helmet", "space shuttle", "dog"])
+    expect(server.page.locator(".ug-panel")).to_have_count(3 * 2 * 2)
+    yield server.page
     expect.set_options(timeout=None)
-    assert page.locator(".toast-body").count() == 0
-    assert (page.outside_requests, page.errors) == ([], [])
+
+
+@pytest.fixture
+def page(loaded):
+    yield loaded
+    assert loaded.locator(".toast-body").count() == 0
+    assert (loaded.outside_requests, loaded.errors) == ([], [])
 
 
 def enter(page, label, text):
@@ -69,7 +74,7 @@ def enter(page, label, text):
 
 
 def test_the_controls(page, tiny):
-    expect(page.locator(".ug-panel")).to_have_count(3 * 2 * 2)
+    page.get_by_role("button", name="Use the example photo").click()
     enter(page, "Prompts", "cat")
     enter(page, "Distractors", "dog, sofa, sheep")
     page.get_by_label("LeGrad", exact=True).uncheck()
@@ -96,6 +101,8 @@ def test_the_controls(page, tiny):
     page.get_by_label("Automatic cosine limit").uncheck()
     page.get_by_label("number input for max_cosine").fill("0.01")
     expect(page.locator(".ug-warning")).to_contain_text("filtered out every distractor")
+    page.get_by_label("Automatic cosine limit").check()
+    expect(page.locator(".ug-chip")).to_have_count(2)
 
 
 def test_text_stays_text(page):
@@ -112,6 +119,7 @@ def test_text_stays_text(page):
 
 
 def test_uploads_are_read_by_load_image_and_deleted(page, server, tmp_path):
+    enter(page, "Prompts", "cat")
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(skimage.data.astronaut()[:40, :60]).save(tmp_path / "turned.JPG", exif=exif)
