@@ -8,7 +8,6 @@ turn from the folder PHOTOS and each given a name of its own. It needs the `test
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -47,12 +46,18 @@ def made_up_run(scratch: Path, photos: list[Path], images: int, prompts: int, ke
     return write_run(scratch / "run", scratch, names, words, scores, labelled, grid=grid, kept=kept)
 
 
-def opening_seconds(report: Path) -> float:
+def opening_seconds(report: Path) -> tuple[float, float]:
+    """By the clock, and in processor time of the page's own process."""
     with chromium_page(viewport={"width": 1440, "height": 900}) as page:
         page.goto(report.as_uri())
         seconds = page.evaluate(FIRST_OVERLAY) / 1000
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable")
+        metrics = {
+            m["name"]: m["value"] for m in devtools.send("Performance.getMetrics")["metrics"]
+        }
         assert (page.errors, page.outside_requests) == ([], [])
-    return seconds
+    return seconds, metrics["ProcessTime"]
 
 
 def main() -> None:
@@ -71,8 +76,8 @@ def main() -> None:
             line = f"{size}: built in {time.perf_counter() - start:.0f} s"
             line += f" with {kilobytes / 1e3:.0f} MB; page {report.stat().st_size / 1e6:.1f} MB"
             if not arguments.no_maps:
-                times = [opening_seconds(report) for _ in range(OPENINGS)]
-                line += f"; opens in {statistics.median(times):.2f} s"
+                clock, busy = np.median([opening_seconds(report) for _ in range(OPENINGS)], 0)
+                line += f"; opens in {clock:.2f} s ({busy:.2f} s of processor time)"
             print(line, flush=True)
 
 

@@ -45,7 +45,7 @@ class Examples:
                     if self._left <= 0:
                         return
                     self._add(row, maps)
-                    advance(1)
+                advance(len(some))
 
     def _add(self, row: Row, maps: Sequence[Map | None]) -> None:
         self.numbers[key(row)] = len(self.records)

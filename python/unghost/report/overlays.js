@@ -10,7 +10,7 @@ const HEAT = [[0, 0, 4], [66, 10, 104], [147, 38, 103], [221, 81, 58], [252, 165
 const PALETTE = new Uint32Array(Uint8ClampedArray.from({ length: 1024 }, (_, i) => {
   const value = (i >> 2) / 255, at = value * (HEAT.length - 1), low = Math.min(at | 0, HEAT.length - 2);
   // Cold cells only dim the photo, so that it can still be made out.
-  if (i % 4 === 3) return 255 * (0.6 + 0.4 * Math.min(1, 2 * value));
+  if (i % 4 === 3) return 255 * (0.45 + 0.55 * Math.min(1, 2 * value));
   return HEAT[low][i % 4] + (at - low) * (HEAT[low + 1][i % 4] - HEAT[low][i % 4]);
 }).buffer);
 

@@ -81,12 +81,12 @@ def _listed(tally: Tally) -> list[int]:
 def _prompts(source: Source, tally: Tally, listed: list[int]) -> Iterator[dict[str, Any]]:
     names = list(tally.prompts)
     for number in listed:
-        removed = source.removed.get(names[number], [])
+        removed = [word for word, _ in source.removed.get(names[number], [])]
         yield {
             "name": names[number],
             **dict(zip(COUNTS, tally.counts[number].tolist(), strict=True)),
             "histogram": tally.histograms[number].tolist(),
-            "removed": [word for word, _ in removed[:_MOST_REMOVED]],
+            "removed": removed[:_MOST_REMOVED] + ["…"] * (len(removed) > _MOST_REMOVED),
             "galleries": {name: [0, []] for name in tally.overall},
         }
 

@@ -1,5 +1,5 @@
 const GALLERIES = {
-  hallucinations: ["Worst hallucinations", `Seen, but not among the image's labels. Highest ${report.score} first.`],
+  hallucinations: ["Worst hallucinations", `Seen, but not among the image's labels, which may be incomplete. Highest ${report.score} first.`],
   ghosts: ["Largest ghosts", "Absent prompts whose plain map covers the most. Switch between plain and OSP above."],
   misses: ["Misses", `Labelled, but not seen. Lowest ${report.score} first.`],
   strongest: ["Strongest", `Highest ${report.score} first.`],
@@ -102,7 +102,8 @@ function setUpHeader() {
   const sizes = [[totals.images, "image"], ...(hasRows ? [[totals.prompts, "prompt"]] : [])];
   $("totals").append(tiles(totals, ...sizes.map(([n, noun]) => [whole(n), noun + (n === 1 ? "" : "s")])));
   const arm = arms[0] === "osp" ? "with OSP" : "without OSP";
-  $("method").textContent = report.evaluation ? "" : `· ${method} ${arm}, ${scale}`;
+  $("method").textContent = report.evaluation ? (hasRows ? `· overlays: ${method}, ${scale}` : "")
+    : `· ${method} ${arm}, ${scale}`;
   for (const note of report.notes) $("notes").append(make("p", {}, note));
   details("Model and settings", report.facts);
   const cut = skipped.first.length < skipped.count ? `, the first ${whole(skipped.first.length)} listed` : "";

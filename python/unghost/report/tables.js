@@ -48,7 +48,7 @@ function promptTable(prompts) {
     footer.replaceChildren(paged(body, sorted(prompts), row, 100, 500));
   }
   fill();
-  const rates = " Hallucinated counts the images not labelled with it, and missed those that are.";
+  const rates = " Hallucinated is a share of the images not labelled with it; missed, of those that are.";
   return section("Prompts",
     `A prompt is seen where its ${report.score} is at least ${report.cut}.${labelled ? rates : ""} Bars are on a log scale.`,
     panel("prompts", headers, body), footer);
@@ -86,11 +86,12 @@ function metricTable({ title, size, arms, metrics }) {
 
 function metricsView() {
   const { tables, plots, worst } = report.evaluation;
-  const plot = ([alt, png]) => make("img", { className: "plot", alt, src: "data:image/png;base64," + png });
+  const plot = ([alt, png]) =>
+    section(alt, "", make("img", { className: "plot", alt, src: "data:image/png;base64," + png }));
   return [
     soft("Percentages, with 95% intervals. Lower is better where marked ↓. A change is coloured where its interval leaves out zero."),
     make("div", { className: "columns" }, ...tables.map(metricTable)),
     ...(worst ? [section("Worst pairs", worst.about, plainTable("text", worst.titles, worst.rows))] : []),
-    ...(plots.length ? [section("Plots", "", ...plots.map(plot))] : []),
+    make("div", { className: "columns" }, ...plots.map(plot)),
   ];
 }
