@@ -36,7 +36,7 @@ CASES: dict[str, tuple[list[str], dict[str, Any]]] = {
     "default, 1,000 prompts": (MANY, {}),
     "default, 1,000 prompts, tiles=1, keep_maps=10": (MANY, {"tiles": 1, "keep_maps": 10}),
 }
-BATCH, IMAGES = 8, 48
+BATCH, IMAGES = 8, 32
 
 
 def speed(folder: str, scratch: Path) -> None:

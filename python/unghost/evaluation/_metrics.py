@@ -7,23 +7,6 @@ from unghost.evaluation._pair_scores import COUNTS, CUTS, MEANS
 SUMS = ("pairs", "area", "pixels", *COUNTS, *MEANS)
 Metrics = dict[str, np.ndarray]
 
-TITLES = {
-    "auroc": "Paired AUROC",
-    "miou": "mIoU",
-    "accuracy": "Pixel accuracy",
-    "map": "mAP",
-    "pointing": "Pointing",
-    "hallucination": "Hallucination rate",
-    "negative_miou": "Negative mIoU",
-    "negative_accuracy": "Negative accuracy",
-    "negative_map": "Negative mAP",
-    "presence_auroc": "Presence AUROC",
-    "insertion": "Insertion",
-    "deletion": "Deletion",
-    "insertion_minus_deletion": "Insertion - deletion",
-    "gap": "Gap improvement",
-}
-LOWER_IS_BETTER = {"hallucination", "deletion", *(n for n in TITLES if n.startswith("negative"))}
 FAITHFULNESS = ("insertion", "deletion", "insertion_minus_deletion")
 
 

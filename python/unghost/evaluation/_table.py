@@ -5,8 +5,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from unghost._metric_titles import LOWER_IS_BETTER, TITLES
 from unghost._text import account, markdown_table, markdown_text
-from unghost.evaluation._metrics import LOWER_IS_BETTER, TITLES
 
 
 def markdown(content: dict[str, Any]) -> str:

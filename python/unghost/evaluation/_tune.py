@@ -12,13 +12,14 @@ import numpy as np
 
 from unghost import _checks
 from unghost._errors import UnghostError, UnghostWarning
+from unghost._metric_titles import LOWER_IS_BETTER
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
 from unghost.attribution.presets import Preset
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.images import digest
 from unghost.evaluation._evaluate import cut_rule
-from unghost.evaluation._metrics import LOWER_IS_BETTER, metrics, summands
+from unghost.evaluation._metrics import metrics, summands
 from unghost.evaluation._pair_scores import AT_SETTINGS, THRESHOLDS
 from unghost.evaluation._protocols import DatasetLike, Walk, opened
 from unghost.evaluation._result import Evaluation, measure
