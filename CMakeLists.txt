@@ -3,6 +3,7 @@ project(unghost LANGUAGES CXX)
 
 set(UNGHOST_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON or OFF")
 set_property(CACHE UNGHOST_CUDA PROPERTY STRINGS AUTO ON OFF)
+option(UNGHOST_SANITIZE "Build the CPU code with ASan and UBSan, for .ci/sanitize" OFF)
 
 set(CPU_KERNELS csrc/attention/cpu.cpp csrc/descend/cpu.cpp csrc/omp/cpu.cpp csrc/semi_nmf/cpu.cpp
   csrc/unit_rows/cpu.cpp)
@@ -19,6 +20,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(UNGHOST_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  # -O1 compiles several times faster than -O3, and removes fewer of the faulty accesses.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
+  add_link_options(${sanitizers})
+endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
