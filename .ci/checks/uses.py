@@ -1,0 +1,193 @@
+"""For .ci/install-checks: `uses.py NAME WORK` does real work with what is installed."""
+
+import http.client
+import io
+import json
+import os
+import shutil
+import sys
+from contextlib import closing, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import unghost
+from unghost.cli import main
+
+WORK = Path(sys.argv[2])
+SAMPLES = WORK / "samples"
+IMAGES = SAMPLES / "coco/images"
+PHOTO = IMAGES / "0000.png"
+SIGLIP = ("--model", SAMPLES / "siglip")
+PROMPTS = ("-p", "cat", "-p", "dog")
+
+
+def command(*arguments: object, status: int = 0) -> tuple[str, str]:
+    print("$ unghost", *arguments, flush=True)
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        found = main([str(argument) for argument in arguments])
+    print(err.getvalue(), end="")
+    assert found == status, f"exit status {found}"
+    return out.getvalue(), err.getvalue()
+
+
+def result(*arguments: object) -> Any:
+    return json.loads(command(*arguments, "--json")[0])
+
+
+def explain(*flags: object) -> None:
+    (summary,) = result("explain", PHOTO, *PROMPTS, *flags)
+    assert [each["prompt"] for each in summary["prompts"]] == ["cat", "dog"]
+    assert Path(summary["files"]["figure"]).read_bytes().startswith(b"\x89PNG")
+
+
+def needs(extra: str, *arguments: object) -> None:
+    (line,) = command(*arguments, status=2)[1].splitlines()
+    assert f'pip install ".[{extra}]"' in line
+
+
+def demo() -> None:
+    from unghost import _native
+
+    (summary,) = json.loads(Path("demo.json").read_text())
+    presence = {each["prompt"]: each["presence"] for each in summary["prompts"]}
+    assert presence["dog"] < 0.5 < presence["helmet"], presence
+    assert summary["settings"]["osp"]["backend"] != "torch"
+    assert (_native.CUDA_VERSION is None) == (shutil.which("nvcc") is None)
+
+
+def base() -> None:
+    for arguments in [(), ("explain",), ("concepts", "discover")]:
+        assert "Usage" in command(*arguments, "--help")[0]
+    explain(*SIGLIP)
+    assert result("run", IMAGES, *PROMPTS, *SIGLIP, "--out", "audit")["rows"] == 8
+    result("evaluate", SAMPLES / "coco", *SIGLIP, "--out", "evaluation")
+    for folder in ("audit", "evaluation"):
+        assert "<script" in Path(command("report", folder)[0].strip()).read_text()
+
+    needs("open-clip", "explain", PHOTO, *PROMPTS, "--model", SAMPLES / "open-clip")
+    needs("diffusion", "explain", PHOTO, *PROMPTS, "--model", SAMPLES / "diffusion")
+    needs("imagenet-seg", "evaluate", SAMPLES / "imagenet-seg", *SIGLIP)
+    needs("wordnet", "dictionary", *PROMPTS, "--strategy", "wordnet")
+    needs("wordnet", "explain", PHOTO, "-p", "n02084071", *SIGLIP)
+    needs("app", "app", "--port", 0, *SIGLIP)
+    needs("ray", "run", IMAGES, *PROMPTS, *SIGLIP, "--ray", "local")
+    needs("ray", "evaluate", SAMPLES / "coco", *SIGLIP, "--ray", "local")
+    discover = ("concepts", "discover", IMAGES, "-c", "cat", "--model")
+    needs("ray", *discover, SAMPLES / "lvlm/llava", "--ray", "local")
+    for family in ("smolvlm2", "qwen2-vl", "qwen2.5-vl", "gemma3n"):
+        needs("lvlm", *discover, SAMPLES / "lvlm" / family)
+    checkpoint = SAMPLES / "sam/vit_b.safetensors"
+    needs("sam", *discover, SAMPLES / "lvlm/llava", "--crops", "sam", "--sam", checkpoint)
+    for family in ("smolvlm", "llava"):
+        discover_in(family)
+
+
+def open_clip() -> None:
+    explain("--model", SAMPLES / "open-clip")
+
+
+def diffusion() -> None:
+    explain("--model", SAMPLES / "diffusion")
+
+
+def imagenet_seg() -> None:
+    assert "miou" in command("evaluate", SAMPLES / "imagenet-seg", *SIGLIP, "--json")[0]
+
+
+def discover_in(family: str) -> None:
+    """Random weights never say yes, but the model has to see and answer for that to be known."""
+    flags = ("-c", "cat", "--crops-per-image", 1, "--model", SAMPLES / "lvlm" / family)
+    errors = command("concepts", "discover", IMAGES, *flags, "--out", family, status=2)[1]
+    assert "No concept was found" in errors
+
+
+def lvlm() -> None:
+    from timm.models import mobilenetv5, register_model
+
+    @register_model
+    def mobilenetv5_two_blocks(**options: Any) -> Any:  # the small Gemma names this tower
+        blocks = mobilenetv5.decode_arch_def([["er_r1_k3_s2_e1_c8"]] * 2)
+        options |= {"block_args": blocks, "msfa_output_resolution": 2}
+        return mobilenetv5.mobilenetv5_300m_enc(**options)
+
+    for folder in sorted((SAMPLES / "lvlm").iterdir()):
+        discover_in(folder.name)
+
+
+def sam() -> None:
+    import torch
+    from PIL import Image
+    from safetensors.torch import save_file
+    from segment_anything import sam_model_registry
+
+    from unghost.models.sam import load_segmenter
+
+    torch.manual_seed(0)
+    model = sam_model_registry["vit_b"]().requires_grad_(False)
+    # Random masks are kept only if they are sharp and confident.
+    for head in model.mask_decoder.output_hypernetworks_mlps:
+        head.layers[-1].weight.mul_(1e4)
+    model.mask_decoder.iou_prediction_head.layers[-1].bias.fill_(1)
+    save_file(model.state_dict(), "vit_b.safetensors")
+    masks = load_segmenter("vit_b.safetensors").masks(Image.open(PHOTO), 2)
+    assert masks[0].shape == (36, 48)
+
+
+def wordnet() -> None:
+    os.environ["WNSEARCHDIR"] = str(SAMPLES / "wordnet/dict")
+    command("dictionary", "-p", "mirror carp", "--strategy", "wordnet")
+    assert "fish" in unghost.dictionary.load("dictionary.json")["mirror carp"]
+
+
+def ray() -> None:
+    assert result("run", IMAGES, *PROMPTS, *SIGLIP, "--ray", "local")["rows"] == 8
+
+
+def app() -> None:
+    """Ask the server what a browser asks it as the page loads."""
+    from unghost.app.server import serving
+
+    def fetch(path: str, body: object = None) -> str:
+        with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)) as server:
+            headers = {"Content-Type": "application/json"}
+            server.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+            reply = server.getresponse()
+            assert reply.status == 200, (path, reply.status)
+            return reply.read().decode()
+
+    with serving(lambda: unghost.Explainer.from_pretrained(SIGLIP[1]), port=0) as url:
+        assert "ug-card" in fetch("/")  # our style sheet
+        config = json.loads(fetch("/config"))
+        values = {each["id"]: each["props"].get("value") for each in config["components"]}
+        events = config["dependencies"]
+        (load,) = (each for each in events if "load" in [name for _, name in each["targets"]])
+        (compare,) = (each for each in events if each["trigger_after"] == load["id"])
+        for event in (load, compare):
+            data = [values[each] for each in event["inputs"]]
+            request = {"fn_index": event["id"], "data": data, "session_hash": "check"}
+            fetch("/gradio_api/queue/join", request)
+            shown = fetch("/gradio_api/queue/data?session_hash=check")
+        assert "ug-panel" in shown, shown[:1000]
+
+
+def bench() -> None:
+    """Each peer gives an answer. Nothing is timed."""
+    sys.path.insert(0, str(WORK / "checkout/bench"))
+    import torch
+
+    import omp
+    import semi_nmf
+
+    targets, atoms = omp.coherent(4, 50, 32)
+    omp.check(unghost.ops.omp(targets, atoms, max_atoms=3), targets, atoms)
+    assert omp.import_spams().omp(targets.numpy().T, atoms.numpy().T, L=3, eps=0.0).nnz == 12
+    codes = torch.rand(50, 2)
+    bag = codes @ targets[:2]
+    fit = semi_nmf.import_overcomplete()(bag, codes, targets[:2], max_iter=2, tol=0)
+    torch.testing.assert_close(fit[0] @ fit[1], bag, atol=1e-2, rtol=0)
+
+
+if __name__ == "__main__":
+    assert Path(unghost.__file__).is_relative_to(sys.prefix), unghost.__file__
+    globals()[sys.argv[1].replace("-", "_")]()
