@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import sync_playwright
 
+# Chrome first: Ubuntu's Chromium is a snap, which cannot read the tests' temporary files.
+BROWSERS = ["google-chrome", "chromium", "chromium-browser"]
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -30,7 +32,7 @@ def chromium_page(**context_options):
     `page.outside_requests` lists the URLs that were refused, and `page.errors` the uncaught
     exceptions and console errors.
     """
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    chromium = next(filter(None, map(shutil.which, BROWSERS)), None)
     if chromium is None:
         if "CI" in os.environ:
             pytest.fail("There is no chromium on PATH, and CI must run the browser tests.")
