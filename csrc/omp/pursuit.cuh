@@ -274,17 +274,25 @@ class Pursuit {
   }
 
   // Back substitution by one warp: from coordinates in the basis to coefficients of the atoms.
-  // Lane l alone touches coefficients l, l + 32, ...
+  // Lane l alone touches coefficients l, l + 32, ... The 32 in work stay in registers, since the
+  // whole block waits for this chain.
   __device__ __forceinline__ void solve() const {
     if (warp_index() == 0) {
       float* x = m_.coefficients;
       for (int i = lane_index(); i < chosen_; i += kWarpSize) x[i] = m_.coordinates[i];
-      for (int j = chosen_ - 1; j >= 0; --j) {
-        const float* row = factor_row(j);
-        float value = 0;
-        if (lane_index() == j % kWarpSize) value = x[j] *= row[j];
-        value = __shfl_sync(kAllLanes, value, j % kWarpSize);
-        for (int i = lane_index(); i < j; i += kWarpSize) x[i] = fmaf(-value, row[i], x[i]);
+      for (int j = chosen_ - 1; j >= 0;) {
+        const int first = j / kWarpSize * kWarpSize, own = first + lane_index();
+        float left = own <= j ? x[own] : 0;
+#pragma unroll 1
+        for (; j >= first; --j) {
+          const float* row = factor_row(j);
+          const float entry = row[own < j ? own : j];
+          const float value = __shfl_sync(kAllLanes, left * entry, j - first);
+          left = own < j ? fmaf(-value, entry, left) : own == j ? value : left;
+#pragma unroll 1
+          for (int i = lane_index(); i < first; i += kWarpSize) x[i] = fmaf(-value, row[i], x[i]);
+        }
+        if (own < chosen_) x[own] = left;
       }
     }
     __syncthreads();  // the coefficients are complete

@@ -68,6 +68,8 @@ __global__ void __launch_bounds__(kMostPairThreads)
 
   for (int64_t first = range.begin; first < range.end; first += kRows) {
     const int count = range.end - first < kRows ? static_cast<int>(range.end - first) : kRows;
+    // Loaded with the rows, or the whole block would wait for memory again between its barriers.
+    float code = static_cast<int>(threadIdx.x) < 2 * count ? p.codes[first * 2 + threadIdx.x] : 0;
     float rows[kRows][kColumns];
 #pragma unroll
     for (int n = 0; n < kRows * kColumns; ++n) {
@@ -86,7 +88,6 @@ __global__ void __launch_bounds__(kMostPairThreads)
 
     if (warp_index() == 0) {  // a lane per code, with the row's other code next door
       const int n = lane_index(), k = n % 2;
-      float code = n < 2 * count ? p.codes[first * 2 + n] : 0;
       if (update) {
         float product = 0;
         for (int warp = 0; warp < warp_count(); ++warp) {
