@@ -39,9 +39,13 @@ inline size_t shared_bytes = kMostSharedBytes;
 inline std::set<const void*> kernels_with_large_shared;
 inline void* expected_stream;
 
-// The __syncthreads() that a mutation test has taken out.
+// The barrier that a mutation test has taken out.
 inline std::string removed_file;
 inline int removed_line;
+
+inline bool is_removed(const char* file, int line) {
+  return line == removed_line && file == removed_file;
+}
 
 // Posts this lane's value, waits for the warp, and returns where the others' values are.
 template <class T>
@@ -72,12 +76,12 @@ __shared__ float4 dynamic_shared[simt::kMostSharedBytes / sizeof(float4)];
 }
 
 inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
-  if (line == simt::removed_line && file == simt::removed_file) return;
-  simt::wait_for(simt::Wait::kBlock, line);
+  if (!simt::is_removed(file, line)) simt::wait_for(simt::Wait::kBlock, line);
 }
 
-inline void __syncwarp(unsigned mask = 0xffffffffu, int line = __builtin_LINE()) {
-  simt::exchange(0, mask, line);
+inline void __syncwarp(unsigned mask = 0xffffffffu, const char* file = __builtin_FILE(),
+                       int line = __builtin_LINE()) {
+  if (!simt::is_removed(file, line)) simt::exchange(0, mask, line);
 }
 
 template <class T>

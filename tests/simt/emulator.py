@@ -5,6 +5,7 @@ launch code. Only csrc/bindings.cpp and the CUDA runtime are replaced.
 """
 
 import ctypes
+import hashlib
 import os
 import struct
 import subprocess
@@ -23,6 +24,7 @@ from unghost.ops import _backends
 
 HERE = Path(__file__).resolve().parent
 CSRC = HERE.parents[1] / "csrc"
+BUILDS = HERE.parents[1] / "build" / "simt"
 STREAM = 0x57  # not the default stream, and a launch on any other fails
 
 PROBLEMS = ["UnitRowsProblem", "OmpProblem", "SemiNmfProblem", "DescendProblem", "AttentionProblem"]
@@ -59,16 +61,25 @@ def _flatten(value):
 
 @cache
 def _build():
-    folder = tempfile.TemporaryDirectory(prefix="unghost-simt-")
+    """Return the driver, compiled unless an earlier run did so from the same sources."""
+    compiler = os.environ.get("CXX", "c++")
     command = [
-        os.environ.get("CXX", "c++"),
+        compiler,
         *["-std=c++17", "-O1", "-g1", "-ffp-contract=off"],
         *["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
         *(["-D_XOPEN_SOURCE", "-D_DARWIN_C_SOURCE"] if sys.platform == "darwin" else []),
-        *[f"-I{HERE}", f"-I{CSRC}", str(HERE / "driver.cpp"), "-o", f"{folder.name}/driver"],
+        *[f"-I{HERE}", f"-I{CSRC}", str(HERE / "driver.cpp")],
     ]
-    subprocess.run(command, check=True)
-    return folder
+    digest = hashlib.sha256(repr(command).encode())
+    digest.update(subprocess.check_output([compiler, "--version"]))
+    digest.update(subprocess.check_output([*command, "-E"]))
+    driver = BUILDS / digest.hexdigest()[:16]
+    if not driver.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:  # another run may be building too
+            subprocess.run([*command, "-o", f"{folder}/driver"], check=True)
+            Path(folder, "driver").replace(driver)
+    return driver
 
 
 class Driver:
@@ -77,7 +88,7 @@ class Driver:
     def __init__(self, log):
         self._log = log
         self._process = subprocess.Popen(
-            [f"{_build().name}/driver"],
+            [_build()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -126,7 +137,7 @@ def emulated_cuda(*, seed=1, shared_bytes=227 * 1024, without_barrier=("", 0)):
     """Make the emulator the CUDA back end, and the default one for float32.
 
     `seed` sets the order of threads. `without_barrier` is the file and line of a
-    `__syncthreads()` to take out.
+    `__syncthreads()` or `__syncwarp()` to take out.
     """
     real_choose = _backends.choose
 

@@ -5,7 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
+#include <memory>
 
 // swapcontext makes a system call, which would take most of the tests' time.
 #if defined(__x86_64__) && defined(__ELF__) && !defined(SIMT_UCONTEXT)
@@ -55,15 +55,15 @@ namespace simt {
 // Runs `body` from the top each time it is resumed after finishing.
 class Fibre {
  public:
-  explicit Fibre(void (*body)()) : body_(body), stack_(1 << 17) {
-    registers_.start(enter, stack_.data(), stack_.size());
+  explicit Fibre(void (*body)()) : body_(body), stack_(new char[kStackBytes]) {
+    registers_.start(enter, stack_.get(), kStackBytes);
   }
 
   // Runs this fibre until it yields or finishes.
   void resume() {
     current_ = this;
     void* fake_stack;
-    __sanitizer_start_switch_fiber(&fake_stack, stack_.data(), stack_.size());
+    __sanitizer_start_switch_fiber(&fake_stack, stack_.get(), kStackBytes);
     host_.swap(registers_);
     __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
   }
@@ -81,13 +81,14 @@ class Fibre {
     for (;; yield()) current_->body_();
   }
 
+  static constexpr size_t kStackBytes = 1 << 17;
   static inline Fibre* current_;
   static inline Registers host_;
   static inline const void* host_stack_;
   static inline size_t host_size_;
 
   void (*body_)();
-  std::vector<char> stack_;
+  std::unique_ptr<char[]> stack_;  // not zeroed: most of its pages are never touched
   Registers registers_;
 };
 

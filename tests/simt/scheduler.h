@@ -42,6 +42,7 @@ enum class Wait { kWarp, kBlock, kExit };
 struct Thread {
   explicit Thread(void (*body)()) : fibre(body) {}
   Fibre fibre;
+  dim3 index;
   Wait wait = Wait::kExit;
   int line = 0;  // of the call that it waits in
   int turn = 0;  // which of `posted` is in use; with two, an exchange needs only one wait
@@ -76,10 +77,8 @@ inline void run_warp(int warp) {
   do {
     const int first = order() % kLanes, step = order() % kLanes | 1;  // odd: visits every lane
     for (int i = 0; i < kLanes; ++i) {
-      const int lane = (first + i * step) % kLanes;
-      const unsigned t = warp * kLanes + lane;
-      threadIdx = dim3(t % blockDim.x, t / blockDim.x % blockDim.y, t / blockDim.x / blockDim.y);
-      self = own_warp[lane];
+      self = own_warp[(first + i * step) % kLanes];
+      threadIdx = self->index;
       self->fibre.resume();
     }
     for (const Thread* thread : own_warp) {
@@ -91,6 +90,9 @@ inline void run_warp(int warp) {
 inline void run_block(int size) {
   if (size % kLanes != 0) fail("only blocks of whole warps are emulated");
   while (static_cast<int>(threads.size()) < size) threads.emplace_back(thread_body);
+  for (int t = 0; t < size; ++t) {
+    threads[t].index = {t % blockDim.x, t / blockDim.x % blockDim.y, t / blockDim.x / blockDim.y};
+  }
   do {
     for (const int warp : shuffled(size / kLanes)) run_warp(warp);
     for (int t = 0; t < size; t += kLanes) {

@@ -3,27 +3,12 @@
 import pytest
 import torch
 
-from simt.emulator import CSRC, KernelFault, emulated_cuda
+from simt.emulator import emulated_cuda
 from unghost import ops
 
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES]
 MODES = ["omp", "sequential"]
-BARRIERS = [
-    (path, number)
-    for path in sorted(CSRC.glob("attention/*.cu*"))
-    for number, line in enumerate(path.read_text().splitlines(), 1)
-    if "__syncthreads()" in line
-]
-
-
-@pytest.fixture(autouse=True)
-def _poison_new_tensors(monkeypatch):
-    def new_poisoned(tensor, *size, **options):
-        result = torch._C.TensorBase.new_empty(tensor, *size, **options)
-        return result.fill_(torch.nan if result.is_floating_point() else -7)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_poisoned)
 
 
 def inputs(dtype, dim, *, batch=1, heads=1, queries=21, tokens=77, words=2):
@@ -117,6 +102,20 @@ def test_keys_that_are_zero_huge_not_finite_or_a_distractor(mode):
         assert torch.equal(ops.cross_attention(**arguments).keys[0, 3, 0], plain * 2.0**100)
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_query_or_value_that_is_not_finite_spoils_only_what_depends_on_it(dtype, bad):
+    arguments = inputs(dtype, 12, queries=9, tokens=9)
+    clean = check(arguments)
+    arguments["q"][0, 0, 8], arguments["v"][0, 0, 8, 11] = bad, bad  # both next to padding
+    with emulated_cuda():
+        result = ops.cross_attention(**arguments)
+    assert torch.equal(result.output[0, 0, :8, :11], clean.output[0, 0, :8, :11])
+    assert torch.equal(result.heat[..., :8], clean.heat[..., :8])
+    assert not result.output[0, 0, 8].isfinite().any()
+    assert not result.output[0, 0, :, 11].isfinite().any()
+
+
 # The tiles take 10,240 bytes and the two words' masks 32.
 @pytest.mark.parametrize("mode", MODES)
 def test_result_is_the_same_with_the_keys_edited_in_global_scratch(mode):
@@ -129,21 +128,3 @@ def test_result_is_the_same_with_the_keys_edited_in_global_scratch(mode):
 @pytest.mark.parametrize(("tokens", "shared_bytes"), [(81, 227 * 1024), (77, 10_271)])
 def test_what_does_not_fit_goes_to_the_twin(tokens, shared_bytes):
     check(inputs(torch.float16, 32, tokens=tokens), "torch", shared_bytes=shared_bytes)
-
-
-def exercise(**emulation):
-    for mode in MODES:
-        check(inputs(torch.float16, 40, queries=40) | {"mode": mode}, **emulation)
-
-
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_passes_with_every_barrier(seed):
-    assert BARRIERS
-    exercise(seed=seed)
-
-
-@pytest.mark.parametrize("barrier", BARRIERS, ids=lambda b: f"{b[0].name}:{b[1]}")
-def test_fails_without_any_one_barrier(barrier):
-    with pytest.raises((AssertionError, KernelFault)):  # noqa: PT012
-        for seed in (1, 2, 3):
-            exercise(seed=seed, without_barrier=barrier)

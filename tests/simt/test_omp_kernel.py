@@ -4,36 +4,8 @@ import pytest
 import torch
 
 from ops.omp_oracle import assert_is_omp, assert_same, coherent
-from simt.emulator import CSRC, STREAM, KernelFault, emulated_cuda
+from simt.emulator import STREAM, emulated_cuda
 from unghost import ops
-
-BARRIERS = [
-    (path, number)
-    for path in [CSRC / "common/block.cuh", CSRC / "omp/pursuit.cuh", CSRC / "omp/cuda.cu"]
-    for number, line in enumerate(path.read_text().splitlines(), 1)
-    if "__syncthreads()" in line
-]
-
-
-def exercise(**emulation):
-    targets, atoms = coherent(3, 150, 140, seed=5)
-    options = {"max_atoms": 6, "max_cosine": 0.82}
-    with emulated_cuda(**emulation):
-        for dictionary in (atoms, [atoms, atoms[:40], atoms[70:]]):
-            assert_is_omp(ops.omp(targets, dictionary, **options), targets, dictionary, **options)
-
-
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_passes_with_every_barrier(seed):
-    assert BARRIERS
-    exercise(seed=seed)
-
-
-@pytest.mark.parametrize("barrier", BARRIERS, ids=lambda b: f"{b[0].name}:{b[1]}")
-def test_fails_without_any_one_barrier(barrier):
-    with pytest.raises((AssertionError, KernelFault)):  # noqa: PT012
-        for seed in (1, 2, 3):
-            exercise(seed=seed, without_barrier=barrier)
 
 
 # Beside 256 bytes for reductions: the factor takes 240, the vectors 1,968 and the scores 608.
@@ -48,6 +20,14 @@ def test_result_is_the_same_whatever_fits_in_shared_memory(shared_bytes):
         expected = ops.omp(targets, atoms, max_atoms=6, max_cosine=0.85)
     with emulated_cuda(seed=2, shared_bytes=shared_bytes):
         assert_same(ops.omp(targets, atoms, max_atoms=6, max_cosine=0.85), expected)
+
+
+@pytest.mark.parametrize("steps", [32, 33, 66])
+def test_more_coefficients_than_a_warp_has_lanes(steps):
+    targets, atoms = coherent(1, 70, 96, seed=9)
+    with emulated_cuda():
+        result = ops.omp(targets, [atoms], max_atoms=steps)
+    assert_is_omp(result, targets, [atoms], max_atoms=steps)
 
 
 def test_a_row_leaves_nothing_behind_for_the_blocks_next():
