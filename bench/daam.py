@@ -9,16 +9,13 @@ with diffusers, and nothing about the quality of maps. It takes about 7 GB of me
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import diffusers
 import skimage.data
 import torch
-import transformers
 from PIL import Image
-from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
+from subjects import sd2_base
 from timing import machine
 from unghost import ops
 from unghost.models.diffusion import KeyProjection, Query, wrap_pipeline
@@ -28,46 +25,6 @@ from unghost.models.diffusion.processor import Layer, cross_attention_layers, in
 DISTRACTORS = ("dog", "sofa", "fox", "rabbit", "blanket", "tiger", "pillow", "floor")
 QUERY = Query("cat", "a photo of a {}.", DISTRACTORS)
 TOLERANCE = 1e-4
-
-
-def sd2_base() -> Any:
-    letters = sorted(ByteLevel.alphabet())
-    pieces = [*letters, *(c + "</w>" for c in letters), "<|startoftext|>", "<|endoftext|>"]
-    vocab = {piece: index for index, piece in enumerate(pieces)}
-    text = transformers.CLIPTextConfig(
-        hidden_size=1024,
-        intermediate_size=4096,
-        num_hidden_layers=23,
-        num_attention_heads=16,
-        hidden_act="gelu",
-    )
-    return diffusers.StableDiffusionPipeline(
-        unet=diffusers.UNet2DConditionModel(
-            sample_size=64,
-            attention_head_dim=(5, 10, 20, 20),
-            cross_attention_dim=1024,
-            use_linear_projection=True,
-        ).eval(),
-        vae=diffusers.AutoencoderKL(
-            block_out_channels=(128, 256, 512, 512),
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            layers_per_block=2,
-            sample_size=512,
-        ).eval(),
-        text_encoder=transformers.CLIPTextModel(text).eval(),
-        tokenizer=transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=77),
-        scheduler=diffusers.PNDMScheduler(
-            beta_start=0.00085,
-            beta_end=0.012,
-            beta_schedule="scaled_linear",
-            skip_prk_steps=True,
-            steps_offset=1,
-        ),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
 
 
 @contextmanager

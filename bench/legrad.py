@@ -17,11 +17,11 @@ from PIL import Image
 from torch import Tensor
 
 import unghost
+from subjects import FEW_PROMPTS as PROMPTS
+from subjects import SIGLIP, clip_b16
 from timing import machine, medians
-from unghost.dictionary import default_vocabulary
+from unghost.models.matmul import fast_linear_layers
 
-SIGLIP = "google/siglip-base-patch16-224"
-PROMPTS = list(default_vocabulary()[::8][:80])
 LAYERS = 2
 
 
@@ -68,9 +68,14 @@ def compare(title: str, model: Any, processor: Any, by_autograd: Callable[..., T
     expected = by_autograd(model, pixels, queries[-1]).reshape(14, 14)
     torch.testing.assert_close(ours[-1], expected, rtol=0, atol=1e-3 * expected.max().item())
 
+    def forward() -> None:
+        # With the same matrix products as ours, so that only the method's own work is counted.
+        with torch.inference_mode(), fast_linear_layers(pixels.device):
+            model.get_image_features(pixels)
+
     seconds = medians(
         {
-            "forward": torch.inference_mode()(lambda: model.get_image_features(pixels)),
+            "forward": forward,
             "unghost": lambda: explainer.explain(image, PROMPTS, method="legrad"),
         },
         rounds=15,
@@ -89,12 +94,7 @@ def main() -> None:
     processor = transformers.AutoProcessor.from_pretrained(SIGLIP)
     siglip = transformers.AutoModel.from_pretrained(SIGLIP)
     compare("SigLIP B/16", siglip, processor, siglip_by_autograd)
-
-    torch.manual_seed(0)
-    text = {"num_hidden_layers": 1, "vocab_size": 32_000, "bos_token_id": 0, "eos_token_id": 1}
-    config = transformers.CLIPConfig(text_config=text, vision_config={"patch_size": 16})
-    clip = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
-    compare("CLIP ViT-B/16", clip, processor, clip_by_autograd)
+    compare("CLIP ViT-B/16", clip_b16("eager"), processor, clip_by_autograd)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import count, product
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,13 @@ import torch
 from PIL import Image
 
 import unghost
+from subjects import FEW_PROMPTS as FEW
+from subjects import MANY_PROMPTS as MANY
 from timing import machine, medians
 from unghost.data.collections import find_images
 from unghost.data.images import load_image
-from unghost.dictionary import default_vocabulary
+from unghost.models.matmul import fast_linear_layers
 
-WORDS = default_vocabulary()
-FEW = list(WORDS[::8][:80])
-MANY = [f"{size}{word}" for size, word in product(("", "small "), WORDS)][:1000]
 LEGRAD = {"method": "legrad", "scale": "minmax"}
 CASES: dict[str, tuple[list[str], dict[str, Any]]] = {
     "min-max LeGrad, 80 prompts": (FEW, LEGRAD),
@@ -36,7 +35,7 @@ CASES: dict[str, tuple[list[str], dict[str, Any]]] = {
     "default, 1,000 prompts": (MANY, {}),
     "default, 1,000 prompts, tiles=1, keep_maps=10": (MANY, {"tiles": 1, "keep_maps": 10}),
 }
-BATCH, IMAGES = 8, 32
+BATCH, IMAGES = 8, 24
 
 
 def speed(folder: str, scratch: Path) -> None:
@@ -48,7 +47,8 @@ def speed(folder: str, scratch: Path) -> None:
     pixels, runs = pixels.to(encoder.device), {}
 
     def bare() -> None:
-        with torch.inference_mode():
+        # With the same matrix products as a run's, which on some CPUs are faster than torch's own.
+        with torch.inference_mode(), fast_linear_layers(encoder.device):
             for batch in pixels.split(BATCH):
                 encoder.model.get_image_features(pixel_values=batch)
 
@@ -58,14 +58,16 @@ def speed(folder: str, scratch: Path) -> None:
         result = unghost.run(explainer, files, prompts, out=out, batch_size=BATCH, **options)
         assert result.summary["rows"] == len(files) * len(prompts)
 
-    seconds = medians({"bare": bare} | {name: partial(run, name) for name in CASES}, rounds=3)
-    print(f"{len(files)} images. Bare forward passes: {len(files) / seconds['bare']:.2f} images/s")
-    for name, out in runs.items():
+    print(f"{len(files)} images; medians of turns with the bare passes")
+    for name, (_, options) in CASES.items():
+        rounds = 5 if options else 2  # with its tiles, the default takes five times as long
+        seconds = medians({"bare": bare, name: partial(run, name)}, rounds=rounds)
+        out = runs[name]
         rows = sum(file.stat().st_size for file in out.glob("*.parquet")) / len(files)
         maps = sum(file.stat().st_size for file in out.glob("_maps/*")) / len(files)
         print(
             f"{name}: {len(files) / seconds[name]:.2f} images/s, "
-            f"{seconds['bare'] / seconds[name]:.0%} of bare; "
+            f"{seconds['bare'] / seconds[name]:.0%} of the bare {len(files) / seconds['bare']:.2f}; "
             f"an image takes {rows:,.0f} B of rows and {maps:,.0f} B of maps"
         )
 

@@ -46,7 +46,11 @@ def quiet_transformers() -> Iterator[None]:
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    # Its own switch for the "Loading weights" bar would also hide the progress of downloads.
+    hook = getattr(logging, "set_tqdm_hook", lambda hook: None)
+    earlier = hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
+        hook(earlier)

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from unghost._errors import UnghostError
 from unghost.models.heads import AttentionPoolHead
 from unghost.models.identity import hash_of, hub_revision
+from unghost.models.matmul import fast_linear_layers
 from unghost.models.tower import VisionTower
 from unghost.models.trace import Trace
 
 MAX_PATCHES = 64 * 64
+_QUICK_GRID = (3, 3)
 # Well above half precision's drift, well below what a misread architecture gives.
 _LARGEST_EMBEDDING_ERROR = {torch.float16: 0.03, torch.bfloat16: 0.1}
 _LARGEST_FULL_PRECISION_ERROR = 5e-3
@@ -41,6 +43,8 @@ class Tokens:
 class DualEncoder(ABC):
     """An image tower and a text tower that embed into one space."""
 
+    takes_any_size = False  # whether `_embed_pixels` does, or only the trained one
+
     def __init__(self, model: nn.Module, name: str, pixel_format: PixelFormat) -> None:
         self.model, self.name, self.pixel_format = model, name, pixel_format
 
@@ -56,7 +60,7 @@ class DualEncoder(ABC):
 
     @abstractmethod
     def _embed_pixels(self, pixels: Tensor) -> Tensor:
-        """The library's own forward pass, at the trained size."""
+        """The library's own forward pass."""
 
     @abstractmethod
     def _text_weights(self) -> Iterable[Tensor]: ...
@@ -75,7 +79,8 @@ class DualEncoder(ABC):
 
     def embed_tokens(self, batch: Sequence[tuple[int, ...]]) -> Tensor:
         """Unit float32 embeddings, on the CPU."""
-        with plain_computation(self.device), evaluating(self.model):
+        device = self.device
+        with plain_computation(device), evaluating(self.model), fast_linear_layers(device):
             embeddings = self._embed_tokens(batch).float().cpu()
         self._require_finite(embeddings, "text")
         return F.normalize(embeddings, dim=-1)
@@ -159,16 +164,21 @@ class DualEncoder(ABC):
                 tower = self.tower()
             except AttributeError as error:
                 raise self._unsupported(f"{error}") from error
-            pixels = torch.randn(
-                1, 3, *self._trained_size(), generator=torch.Generator().manual_seed(0)
-            ).to(tower.stem.kernel)
-            states = [state[0] for state in tower.states(pixels)]
-            self._require_finite(states[-1], "vision")
-            ours = Trace(tower, states, tower.stem.trained_grid).embedding
-            theirs = F.normalize(self._embed_pixels(pixels)[0].to(ours.dtype), dim=-1)
+            # A few patches go through every layer as well, in a tenth of the time.
+            quick = [self.input_size(_QUICK_GRID)] if self.takes_any_size else []
+            if not any(self._agrees(tower, size) for size in (*quick, self._trained_size())):
+                raise self._unsupported("its own forward pass gives another image embedding")
+
+    def _agrees(self, tower: VisionTower, size: tuple[int, int]) -> bool:
+        noise = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
+        pixels = noise.to(tower.stem.kernel)
+        states = [state[0] for state in tower.states(pixels)]
+        self._require_finite(states[-1], "vision")
+        grid = (size[0] // tower.stem.patch[0], size[1] // tower.stem.patch[1])
+        ours = Trace(tower, states, grid).embedding
+        theirs = F.normalize(self._embed_pixels(pixels)[0].to(ours.dtype), dim=-1)
         allowed = _LARGEST_EMBEDDING_ERROR.get(pixels.dtype, _LARGEST_FULL_PRECISION_ERROR)
-        if ours.shape != theirs.shape or not (ours - theirs).norm() <= allowed:
-            raise self._unsupported("its own forward pass gives another image embedding")
+        return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
 
     def _trained_size(self) -> tuple[int, int]:
         return self.input_size(self.tower().stem.trained_grid)

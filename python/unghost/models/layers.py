@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unghost._errors import UnghostError
+from unghost.models.matmul import linear
 
 PullBack = Callable[[Tensor], Tensor]
 """Takes gradients at a layer's output, one per query along axis 0, to gradients at its input."""
@@ -43,7 +44,7 @@ class Linear:
         return [Linear(w, b) for w, b in zip(self.weight.chunk(parts), biases, strict=True)]
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = F.linear(x, self.weight.to(x.dtype), _like(self.bias, x))
+        y = linear(x, self.weight.to(x.dtype), _like(self.bias, x))
         return y if self.gain is None else y * self.gain.to(x.dtype)
 
     def pull_back(self, grad: Tensor) -> Tensor:

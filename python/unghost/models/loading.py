@@ -59,7 +59,7 @@ def _is_open_clip(name: str) -> bool:
         if hub.is_cached(name, open_clip_adapter.CONFIG_FILE):
             return True
         raise
-    if path is not None and "model_type" in hub.read_json(name, "config.json"):
+    if path is not None and "model_type" in hub.read_json(str(path.parent), path.name):
         return False
     return hub.find(name, open_clip_adapter.CONFIG_FILE) is not None
 

@@ -72,6 +72,7 @@ def _require_supported(name: str, model_type: str | None) -> None:
 
 class TransformersEncoder(DualEncoder):
     model: Any
+    takes_any_size = True
 
     def __init__(self, model: Any, tokenizer: Any, image_config: dict[str, Any], name: str) -> None:
         super().__init__(model, name, _pixel_format(name, image_config))

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from unghost.models import matmul
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+class Calls(TorchDispatchMode):
+    onednn = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.onednn += "mkldnn" in str(func)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def layer(monkeypatch):
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    torch.manual_seed(0)
+    return torch.nn.Linear(300, 260)
+
+
+@pytest.mark.parametrize("shape", [(40, 300), (3, 20, 300), (2, 3, 7, 300)])
+@pytest.mark.parametrize("strided", [False, True])
+def test_onednn_matches_float64(layer, shape, strided):
+    x = torch.randn(*shape[::-1]).permute(*reversed(range(len(shape))))
+    x = x if strided else x.contiguous()
+    with torch.no_grad():
+        expected = x.double() @ layer.weight.double().T
+        with Calls() as calls, matmul.fast_linear_layers(x.device):
+            with_bias, without = layer(x), matmul.linear(x, layer.weight)
+        assert calls.onednn == 2
+        torch.testing.assert_close(without, expected.float())
+        torch.testing.assert_close(with_bias, (expected + layer.bias).float())
+
+
+def test_gradients_and_autocast_stay_with_torch(layer):
+    x = torch.randn(40, 300, requires_grad=True)
+    with matmul.fast_linear_layers(x.device):
+        layer(x).sum().backward()
+        with torch.no_grad(), torch.autocast("cpu"):
+            assert layer(x).dtype is torch.bfloat16
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(40, -1))
