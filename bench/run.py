@@ -67,7 +67,7 @@ def speed(folder: str, scratch: Path) -> None:
         maps = sum(file.stat().st_size for file in out.glob("_maps/*")) / len(files)
         print(
             f"{name}: {len(files) / seconds[name]:.2f} images/s, "
-            f"{seconds['bare'] / seconds[name]:.0%} of the bare {len(files) / seconds['bare']:.2f}; "
+            f"{seconds['bare'] / seconds[name]:.0%} of {len(files) / seconds['bare']:.2f} bare; "
             f"an image takes {rows:,.0f} B of rows and {maps:,.0f} B of maps"
         )
 

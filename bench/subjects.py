@@ -15,7 +15,7 @@ MANY_PROMPTS = [size + word for size, word in product(("", "small "), default_vo
 
 
 def clip_b16(attention: str = "sdpa") -> Any:
-    """Its text tower, whose embeddings are cached anyway, is cut short and takes SigLIP's tokens."""
+    """Text is cached anyway, so its text tower is cut short, and takes SigLIP's tokens."""
     torch.manual_seed(0)
     text = {"num_hidden_layers": 1, "vocab_size": 32_000, "bos_token_id": 0, "eos_token_id": 1}
     config = transformers.CLIPConfig(text_config=text, vision_config={"patch_size": 16})
