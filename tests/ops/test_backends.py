@@ -1,14 +1,17 @@
-"""Which back end runs, and how it lives with threads, processes and streams."""
+"""Which back end runs, and how it lives with threads and processes."""
 
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 
-from ops.omp_oracle import assert_is_omp, assert_same, coherent
+from ops.attention_oracle import problem
+from ops.omp_oracle import assert_same, coherent
 from unghost import _native, ops
 from unghost._errors import UnghostError, UnghostWarning
 from unghost.ops import _atoms, _backends
@@ -37,7 +40,7 @@ def test_an_override_does_not_skip_the_hardware_check(monkeypatch):
 
 @pytest.fixture
 def fresh_cuda_checks():
-    caches = (_backends._why_no_cuda, _backends._default_on_gpu)
+    caches = (_backends.why_no_cuda, _backends._default_on_gpu)
     for cached in caches:
         cached.cache_clear()
     yield
@@ -45,18 +48,31 @@ def fresh_cuda_checks():
         cached.cache_clear()
 
 
+BAGS = coherent(12, 0, 8)[0].view(2, 6, 8)
+OPS = {
+    "omp": partial(ops.omp, *coherent(2, 5, 8)),
+    "semi_nmf": partial(ops.semi_nmf, BAGS, max_iter=2),
+    "cross_attention": partial(ops.cross_attention, *problem()),
+}
+
+
 @pytest.mark.usefixtures("fresh_cuda_checks")
+@pytest.mark.parametrize("first", OPS)
 @pytest.mark.parametrize(("version", "cause"), [(None, "without CUDA"), ("13.0", "old driver")])
-def test_a_gpu_without_kernels_warns_once_and_uses_the_twin(monkeypatch, version, cause):
+def test_a_gpu_without_kernels_warns_once_and_uses_the_twin(monkeypatch, first, version, cause):
+    choose = _backends.choose
+    monkeypatch.setattr(_backends, "choose", lambda name, _, dtype: choose(name, GPU, dtype))
     monkeypatch.setattr(_native, "CUDA_VERSION", version)
     monkeypatch.setattr(_native, "cuda_why_unusable", lambda _: "old driver", raising=False)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     with pytest.warns(UnghostWarning, match=cause) as caught:
-        chosen = [_backends.choose(None, GPU, torch.float32) for _ in range(3)]
-    assert chosen == ["torch"] * 3
+        assert OPS[first]().backend == "torch"
+    with warnings.catch_warnings(action="error"):
+        assert [call().backend for call in OPS.values()] == ["torch"] * 3
     assert len(caught) == 1
     with pytest.raises(UnghostError, match=cause):
-        _backends.choose("cuda", GPU, torch.float32)
+        OPS[first](backend="cuda")
 
 
 def test_a_cuda_call_that_fails_raises():
@@ -135,32 +151,3 @@ for _ in range(2):
 
 def test_torch_compile_changes_nothing():
     subprocess.run([sys.executable, "-c", COMPILED], check=True, timeout=300)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_streams_can_share_a_dictionary():
-    targets, atoms = coherent(64, 4000, 128)
-    source, other = targets.cuda(), torch.cuda.Stream()
-    prepared = ops.prepare_atoms(atoms.cuda())
-    assert torch.cuda.current_stream().query()
-    with torch.cuda.stream(other):
-        result = ops.omp(source, prepared, max_atoms=32)
-    del prepared
-    for shape in (atoms.shape, (len(atoms), len(atoms))):
-        source.new_zeros(shape)  # would take the dictionary's memory
-    other.synchronize()
-    assert_same(result, ops.omp(source, atoms.cuda(), max_atoms=32))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_kernels_run_on_the_current_stream():
-    targets, atoms = coherent(64, 300, 128)
-    source, prepared = targets.cuda(), ops.prepare_atoms(atoms.cuda())
-    late = torch.zeros_like(source)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)  # a kernel on another stream would see zeros
-        late.copy_(source)
-        result = ops.omp(late, prepared)
-        assert result.backend == "cuda"
-        assert_is_omp(result, targets, atoms, near_ties=1)

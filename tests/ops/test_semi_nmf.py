@@ -117,6 +117,7 @@ def test_a_bag_ignores_its_company(backend, monkeypatch):
     together = backend.semi_nmf(bags, l1=l1, **options)
     assert len(set(together.iterations.tolist())) > 1
     monkeypatch.setattr(_bags, "CPU_CHUNK_FLOATS", 400)
+    monkeypatch.setattr(_bags, "CUDA_CHUNK_FLOATS", 400)
     chunked = backend.semi_nmf(bags, l1=torch.tensor(l1), **options)
     encoded = backend.encode(bags, together.atoms, l1=l1)
     for index, bag in enumerate(bags):

@@ -6,7 +6,8 @@ from unghost.ops._attention_result import AttentionResult
 from unghost.ops._backends import backends
 from unghost.ops._omp import omp
 from unghost.ops._omp_result import OMPResult, Stop
-from unghost.ops._semi_nmf import semi_nmf, semi_nmf_encode
+from unghost.ops._semi_nmf import semi_nmf
+from unghost.ops._semi_nmf_encode import semi_nmf_encode
 from unghost.ops._semi_nmf_result import SemiNMFResult
 
 __all__ = [

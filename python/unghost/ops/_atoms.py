@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from unghost._errors import UnghostError
-from unghost.ops import _backends
+from unghost.ops import _backends, _capture
 from unghost.ops._checks import compute_dtype, float_tensor
 from unghost.ops._eager import eager
 from unghost.ops._matmul import matmul
@@ -43,6 +42,9 @@ def prepare_atoms(atoms: Tensor | Sequence[Tensor]) -> PreparedAtoms:
     if isinstance(atoms, PreparedAtoms):
         return atoms
     rows, sizes = stack_rows(atoms)
+    _capture.refuse(
+        rows.device, "prepare_atoms", "call it before, or give omp the atoms as they are"
+    )
     dtype = compute_dtype(rows)
     backend = _backends.choose(None, rows.device, dtype)
     prepared = PreparedAtoms(unit_rows(rows, "atoms", dtype, backend, allow_zero=True), sizes)
@@ -82,9 +84,7 @@ def with_gram(atoms: PreparedAtoms) -> PreparedAtoms:
 
 def offsets(atoms: PreparedAtoms) -> Tensor | None:
     """Return [B + 1] positions of each target's first atom, or None for a shared dictionary."""
-    if atoms._sizes is None:
-        return None
-    return atoms._rows.new_tensor([0, *accumulate(atoms._sizes)], dtype=torch.int64)
+    return None if atoms._sizes is None else _capture.starts(atoms._sizes, atoms._rows.device)
 
 
 def padded(atoms: PreparedAtoms) -> Tensor:

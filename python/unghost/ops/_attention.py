@@ -12,8 +12,6 @@ from unghost.ops._attention_result import AttentionResult, AttentionTask
 from unghost.ops._eager import eager
 from unghost.ops._unit_rows import unit_rows
 
-_MOST_ATOMS = 1 << 24  # as for ops.omp
-
 
 @eager
 def cross_attention(
@@ -62,7 +60,7 @@ def cross_attention(
         words = _checked_mask(heat_tokens, "heat_tokens", k, 3)
     distractors = None if distractor_keys is None else _checked_distractors(distractor_keys, k)
     beta = _checks.non_negative(beta, "beta")
-    max_atoms = _checks.count(max_atoms, "max_atoms", _MOST_ATOMS)
+    max_atoms = _checks.count(max_atoms, "max_atoms", _checks.MOST_ATOMS)
     limit = _checks.cosine_limit(max_cosine)
     scale = q.shape[3] ** -0.5 if scale is None else _checks.non_negative(scale, "scale")
     if not isinstance(mode, str) or mode not in ("omp", "sequential"):

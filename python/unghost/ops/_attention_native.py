@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from unghost import _native
-from unghost.ops import _attention_twin
+from unghost.ops import _attention_twin, _capture
 from unghost.ops._attention_result import AttentionResult, AttentionTask, empty_output
 from unghost.ops._backends import CPU_LEVELS, cuda_queue
 
@@ -53,6 +53,9 @@ def attend(task: AttentionTask, backend: str) -> AttentionResult:
         _launch_on_cpu(problem, head_heat, backend)
     elif not _launch_on_gpu(problem, head_heat):
         del result, head_heat
+        if atoms is not None:  # without them, the twin reads nothing
+            what = f"OSP on {tokens} keys of d={dim}, which is beyond the CUDA kernel,"
+            _capture.refuse(q.device, what, "call cross_attention outside the graph")
         return _attention_twin.attend(task)
     return result
 

@@ -9,6 +9,7 @@ import torch
 
 from unghost import _native
 from unghost._errors import UnghostError, UnghostWarning
+from unghost.ops import _capture
 
 _ALL_CPU_LEVELS = {
     "cpu-avx512": _native.Isa.AVX512,
@@ -21,7 +22,7 @@ _BEST_CPU = next(iter(CPU_LEVELS))
 
 def backends() -> tuple[str, ...]:
     """Return the back ends that can run on this machine, the preferred ones first."""
-    has_cuda = torch.cuda.is_available() and not _why_no_cuda(torch.cuda.current_device())
+    has_cuda = torch.cuda.is_available() and not why_no_cuda(torch.cuda.current_device())
     return (*(["cuda"] if has_cuda else []), *CPU_LEVELS, "torch")
 
 
@@ -46,12 +47,17 @@ def cuda_queue(device: torch.device) -> Iterator[tuple[int, int]]:
 
 
 @cache
-def _why_no_cuda(index: int) -> str:
+def why_no_cuda(index: int) -> str:
+    """Return why the kernels cannot run on that GPU and what to do, or "" if they can."""
     if _native.CUDA_VERSION is None:
         return (
             "unghost was built without CUDA; reinstall it with -Ccmake.define.UNGHOST_CUDA=ON, "
             "which says what is missing"
         )
+    # This starts the CUDA runtime, and a failure that capture caused would be remembered.
+    _capture.refuse(
+        torch.device("cuda", index), "The first call on a GPU", "warm up with one before"
+    )
     with torch.cuda.device(index):
         reason = _native.cuda_why_unusable(index)
     return reason and (
@@ -63,7 +69,7 @@ def _why_no_cuda(index: int) -> str:
 
 @cache  # so that it warns once
 def _default_on_gpu(index: int) -> str:
-    reason = _why_no_cuda(index)
+    reason = why_no_cuda(index)
     if reason:
         warnings.warn(f"Using the slower torch back end: {reason}.", UnghostWarning, stacklevel=4)
     return "torch" if reason else "cuda"
@@ -80,5 +86,5 @@ def _check_request(name: object, device: torch.device, dtype: torch.dtype) -> No
         raise UnghostError(f"Back end {name!r} cannot read tensors on {device}; move them.")
     if dtype is not torch.float32:
         raise UnghostError(f"Back end {name!r} computes in float32; for float64, use 'torch'.")
-    if name == "cuda" and (reason := _why_no_cuda(device.index)):
+    if name == "cuda" and (reason := why_no_cuda(device.index)):
         raise UnghostError(f"Back end 'cuda' is not available: {reason}.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unghost._errors import UnghostError
-from unghost.ops import _checks
+from unghost.ops import _capture, _checks
 
 # On a CPU, a chunk should stay in cache; on a GPU, it should fill the device.
 CPU_CHUNK_FLOATS = 1 << 22
@@ -19,7 +19,7 @@ _PLAIN_PEAKS = (2.0**-12, 2.0**20)  # a bag outside is rescaled, or its squares 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Consecutive bags, finite and of moderate size."""
+    """Consecutive bags, finite and of moderate size. In a CUDA graph, that is taken on trust."""
 
     span: slice
     """Which bags."""
@@ -87,6 +87,8 @@ class Bags:
         else:
             rows = items[0] if len(items) == 1 else torch.cat([bag.to(dtype) for bag in items])
         rows = rows.to(dtype).resolve_neg().contiguous()
+        if _capture.is_capturing(self.device):
+            return Chunk(span, rows, sizes, [1.0] * len(sizes))
         row_peaks = torch.maximum(rows.amax(1), -rows.amin(1)).cpu()
         scales = []
         for index, peaks in enumerate(row_peaks.split(sizes), span.start):

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from unghost._errors import UnghostError
+from unghost.ops import _capture
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+MOST_ATOMS = 1 << 24  # OMP's results are max_atoms wide, however few atoms there are
 _LONGEST_AXIS = 1 << 30  # the kernels count atoms and dimensions in 32 bits
 
 
@@ -39,6 +41,7 @@ def compute_dtype(*tensors: Tensor) -> torch.dtype:
 
 def count(value: Any, name: str, most: int, *, least: int = 0) -> int:
     """Return `value` as an int if it is a whole number from `least` to `most`."""
+    _capture.refuse_read(value, name)
     try:
         number = operator.index(value)
     except TypeError:
@@ -50,6 +53,7 @@ def count(value: Any, name: str, most: int, *, least: int = 0) -> int:
 
 def non_negative(value: object, name: str) -> float:
     """Return `value` as a float if it is a finite number of at least 0."""
+    _capture.refuse_read(value, name)
     number: Any = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     is_number = isinstance(number, Real) and not isinstance(number, bool)
     if not is_number or not 0 <= number <= sys.float_info.max:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from unghost.ops import _capture
+
 _LLOYD_STEPS = 10  # it is only a start
 
 
@@ -37,8 +39,8 @@ def kmeans(bags: Tensor, clusters: int, seed: int) -> Tensor:
     for _ in range(_LLOYD_STEPS):
         # Rounded coarsely, so that a tie goes to the lowest label however the sums were ordered.
         nearest = (distances(centres) + squares.mean(2, keepdim=True)).float().argmin(1)
-        if torch.equal(nearest, labels):
-            break
+        if not _capture.is_capturing(bags.device) and torch.equal(nearest, labels):
+            break  # further steps would change nothing
         labels = nearest
         members = (labels[:, None] == names).double()
         counts = members.sum(2, keepdim=True)

@@ -11,8 +11,6 @@ from unghost.ops._eager import eager
 from unghost.ops._omp_result import OMPResult
 from unghost.ops._unit_rows import unit_rows
 
-_MOST_ATOMS = 1 << 24  # the results are max_atoms wide, however few atoms there are
-
 
 @eager
 def omp(
@@ -44,7 +42,7 @@ def omp(
         UnghostError: For NaN, infinity, a zero target, or a wrong shape, dtype, device or option.
     """
     targets = _checks.float_tensor(targets, "targets", "[B, d]", (2,))
-    max_atoms = _checks.count(max_atoms, "max_atoms", _MOST_ATOMS)
+    max_atoms = _checks.count(max_atoms, "max_atoms", _checks.MOST_ATOMS)
     limit = _checks.cosine_limit(max_cosine)
     if isinstance(atoms, PreparedAtoms):
         rows, sizes = atoms._rows, atoms._sizes

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unghost import _native
+from unghost.ops import _capture
 from unghost.ops._atoms import PreparedAtoms, offsets, with_gram
 from unghost.ops._backends import CPU_LEVELS, cuda_queue
 from unghost.ops._matmul import matmul
@@ -81,8 +82,9 @@ def _launch(
             scratch = vectors.new_empty(_native.cuda_omp_scratch_floats(*shape, device))
             _native.cuda_omp(problem, scratch.data_ptr(), device, stream)
         # A prepared dictionary may belong to another stream, whose order does not protect it.
+        # A graph runs at any later time, so there only its owner can keep the dictionary alive.
         for tensor in (atoms._rows, atoms._gram):
-            if tensor is not None:
+            if tensor is not None and not _capture.is_capturing(vectors.device):
                 tensor.record_stream(torch.cuda.current_stream(vectors.device))
     else:
         isa, threads = CPU_LEVELS[out.backend], torch.get_num_threads()

@@ -13,9 +13,10 @@ class ChunkFit(NamedTuple):
 
     codes: Tensor
     atoms: Tensor
-    loss: list[float]
-    iterations: list[int]
-    converged: list[bool]
+    loss: Tensor
+    """In float64. This and the next two may be on the CPU."""
+    iterations: Tensor
+    converged: Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from unghost.ops import _capture
 from unghost.ops._bags import Chunk
 from unghost.ops._matmul import aligned, matmul
 from unghost.ops._semi_nmf_result import ChunkFit
@@ -15,9 +16,12 @@ _SMALLEST_CODE = 1e-20  # a code that dies would otherwise pass through the slow
 
 def fit(chunk: Chunk, codes: Tensor, l1: list[float], max_iter: int, tol: float) -> ChunkFit:
     """Fit each bag of `chunk` on its own."""
+    _capture.refuse_twin(codes.device)
     bags = zip(chunk.rows.split(chunk.sizes), codes.split(chunk.sizes), l1, strict=True)
     fitted, atoms, *rest = zip(*(_fit_bag(*bag, max_iter, tol) for bag in bags), strict=True)
-    return ChunkFit(torch.cat(fitted), torch.stack(atoms), *map(list, rest))
+    fields = zip(rest, (torch.float64, torch.int64, torch.bool), strict=True)
+    per_bag = (torch.tensor(values, dtype=dtype, device="cpu") for values, dtype in fields)
+    return ChunkFit(torch.cat(fitted), torch.stack(atoms), *per_bag)
 
 
 def _fit_bag(

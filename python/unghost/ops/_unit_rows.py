@@ -5,6 +5,7 @@ from torch import Tensor
 
 from unghost import _native
 from unghost._errors import UnghostError
+from unghost.ops import _capture
 from unghost.ops._backends import CPU_LEVELS, cuda_queue
 from unghost.ops._checks import has_memory
 
@@ -12,7 +13,10 @@ from unghost.ops._checks import has_memory
 def unit_rows(
     rows: Tensor, name: str, dtype: torch.dtype, backend: str, *, allow_zero: bool
 ) -> Tensor:
-    """Return a new, contiguous copy of `rows` [N, d] in `dtype`, each of unit length or zero."""
+    """Return a new, contiguous copy of `rows` [N, d] in `dtype`, each of unit length or zero.
+
+    A CUDA graph cannot raise, so there a row that is not finite becomes zero.
+    """
     if rows.dtype is not dtype:
         rows = rows.to(dtype)
     result, flags = _twin(rows) if backend == "torch" else _kernel(rows, name, backend)
@@ -24,6 +28,7 @@ def unit_rows(
 
 
 def _twin(rows: Tensor) -> tuple[Tensor, int]:
+    _capture.refuse_twin(rows.device)
     peak = rows.abs().amax(1, keepdim=True)
     flags = 0 if peak.isfinite().all() else _native.ROW_IS_NOT_FINITE
     flags |= 0 if peak.all() else _native.ROW_IS_ZERO
@@ -45,4 +50,4 @@ def _kernel(rows: Tensor, name: str, backend: str) -> tuple[Tensor, int]:
     with cuda_queue(rows.device) as (device, stream):
         flags = rows.new_zeros((), dtype=torch.int32)
         _native.cuda_unit_rows(problem, flags.data_ptr(), device, stream)
-        return result, int(flags)
+        return result, 0 if _capture.is_capturing(rows.device) else int(flags)
