@@ -189,6 +189,9 @@ void bind_cpu(py::module_& module) {
 #ifdef UNGHOST_CUDA_VERSION
 void bind_cuda(py::module_& module) {
   module.attr("CUDA_VERSION") = UNGHOST_CUDA_VERSION;
+#ifdef UNGHOST_CUDA_ARCHITECTURES
+  module.attr("CUDA_ARCHITECTURES") = UNGHOST_CUDA_ARCHITECTURES;
+#endif
   module.def("cuda_why_unusable", cuda::why_unusable, WithoutGil());
   module.def(
       "cuda_unit_rows",
