@@ -74,6 +74,12 @@ def test_a_version_1_file_still_opens(path):
     assert (preset.tuned_model, preset.tuned_images) == ("someone/model", {"0123abcd": "img-7"})
 
 
+def test_a_pasted_template_loses_what_cannot_be_seen(path):
+    template = "\x1b[32ma\xa0sketch of\u202fa {}\x1b[0m\0"
+    path.write_text(edited(["settings", "template"], template))
+    assert open_preset(path).settings.template == "a sketch of a {}"
+
+
 def test_a_file_gives_the_maps_of_its_options_and_warns_of_another_model(tiny, path):
     explainer = tiny("transformers-siglip").explainer
     with pytest.warns(UnghostWarning, match="tuned for someone/model"):

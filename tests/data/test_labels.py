@@ -52,6 +52,11 @@ def test_phrases_stay_whole(phrase):
     assert readable(phrase) == phrase
 
 
+def test_a_long_list_is_not_cut_to_its_first_name():
+    things = ", ".join(f"red thing{number}" for number in range(100))
+    assert readable(things) == things
+
+
 @pytest.mark.parametrize("label", ["", " \t\n", "___", "\u200b", None, 3, b"cat", ["cat"]])
 def test_blank_or_not_text(label):
     with pytest.raises(UnghostError, match="prompt"):

@@ -37,6 +37,7 @@ def read(tmp_path):
         (".CSV", 'id,name\n1,cat\n2,"@"\n,\n3,"hot\ndog"\n'),
         (".csv", '#,Class Name\n# a "note\n1, cat\n2, "@" \n3, hot dog\n'),
         (".csv", "My list;;\n;;\nid;word;weight\n1;cat;0,5\n2;@;1,5\n3;hot dog;2\n;;\n"),
+        (".csv", 'word,count\ncat,1\n"@",2\nhot dog,3\nTotal,6\n'),
         (".csv", "sep=;\n1;cat\n2;@\n3;hot dog\n"),
         (".csv", "Nr;Tier\n1;cat\n2;@\n3;hot dog\n"),
         (".csv", ',,\n,cat,\n,"@",\n,hot dog,\n'),
@@ -75,6 +76,11 @@ def test_a_first_row_without_an_id_is_not_dropped_silently(read):
         assert read(".csv", ",cat\n2,dog\n3,sofa") == ["dog", "sofa"]
 
 
+@pytest.mark.parametrize("table", ["word\ncat\nTotal", "1,cat\n2,Total", "word,n\ncat,1\ntotal,2"])
+def test_total_is_also_a_word(read, table):
+    assert [word.lower() for word in read(".csv", table)] == ["cat", "total"]
+
+
 def test_an_entry_that_is_also_a_column_name(read):
     assert read(".csv", "1,cat\n2,label\n3,dog") == ["cat", "label", "dog"]
 
@@ -85,6 +91,7 @@ def test_an_entry_that_is_also_a_column_name(read):
         (".txt", "cat, dog, sofa", ["cat, dog, sofa"], "one entry"),
         (".txt", "label\ncat", ["label", "cat"], "header"),
         (".csv", "cat\nlabel\ndog", ["cat", "label", "dog"], "line 2"),
+        (".csv", "target,distractor\ncat,dog\nbus,car", ["dog", "car"], "'target' is ignored"),
         (".csv", "Animals\ncat\ndog", ["Animals", "cat", "dog"], "line 1"),
     ],
 )

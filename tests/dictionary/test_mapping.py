@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -12,10 +13,39 @@ from unghost.dictionary.distractors import PerPrompt, as_distractors
 AUTHORS = Path(__file__).parents[3] / "shared" / "data" / "dictionaries"
 TENCH, CRANE_BIRD, CRANE_MACHINE = "n01440764", "n02012849", "n03126707"
 
+# Users keep such files. Never edit this one: a new format gets a new sample beside it.
+VERSION_1 = """{
+  "format": "unghost-dictionary",
+  "format_version": 1,
+  "strategy": "wordnet",
+  "provenance": {"wordnet": "3.0", "missing": {"stop sign": "WordNet has no such noun"}},
+  "shared": ["sofa", "couch", "café", "stop sign"],
+  "entries": {"sofa": {"hypernyms": ["seat"], "siblings": ["bench"]}, "café": ["bistro"]},
+  "synonyms": {"sofa": ["couch"]}
+}"""
+
 
 @pytest.fixture(autouse=True)
 def _names_from_timm(monkeypatch):
     monkeypatch.setitem(sys.modules, "nltk.data", None)
+
+
+def test_a_version_1_file_still_opens(tmp_path):
+    (tmp_path / "d.json").write_text(VERSION_1, encoding="utf-8")
+    words = load(tmp_path / "d.json")
+    assert dict(words) == {
+        "sofa": ("seat", "bench", "café", "stop sign"),
+        "café": ("bistro", "sofa", "couch", "stop sign"),
+    }
+    assert words.provenance == {"strategy": "wordnet", **json.loads(VERSION_1)["provenance"]}
+
+
+def test_a_list_can_come_through_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"dog\nsofa\n")
+    os.close(writer)
+    with open(reader):
+        assert as_distractors(f"/dev/fd/{reader}") == ("dog", "sofa")
 
 
 def test_own_words_then_shared_without_the_target():

@@ -1,5 +1,6 @@
 """Everything, besides the model, the image and the prompt, that decides a map."""
 
+import re
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from unghost._errors import UnghostError
 from unghost.attribution.methods import METHODS, SCALINGS
 from unghost.attribution.scales import SCALES
 from unghost.attribution.views import MOST_TILES
+from unghost.data.labels import check_prompt
+from unghost.data.text import visible
 from unghost.dictionary.distractors import DictionaryLike, Distractors, as_distractors
 
 KEY_SPACE = ("beta", "mode")
@@ -88,11 +91,7 @@ class Settings:
         _checks.one_of(self.scale, SCALES, "scale")
         if self.osp is not None and not isinstance(self.osp, OSP):
             raise UnghostError(f"osp must be True, False or unghost.OSP(...), not {self.osp!r}.")
-        if not isinstance(self.template, str) or self.template.count("{}") != 1:
-            raise UnghostError(
-                f"The template needs one {{}} for the prompt, as in 'a photo of a {{}}.'; "
-                f"it is {self.template!r}."
-            )
+        object.__setattr__(self, "template", _template(self.template))
         if not isinstance(self.paper, bool):
             raise UnghostError(f"paper must be true or false, not {self.paper!r}.")
         if self.paper and self.method == "densecam":
@@ -133,6 +132,17 @@ class Settings:
                 **self.osp._chosen(*KEY_SPACE),
             }
         return described
+
+
+def _template(template: object) -> str:
+    if not isinstance(template, str) or template.count("{}") != 1:
+        raise UnghostError(
+            f"The template needs one {{}} for the prompt, as in 'a photo of a {{}}.'; "
+            f"it is {template!r:.200}."
+        )
+    check_prompt(template)
+    # Some tokenizers take a no-break space or a NUL for a word.
+    return re.sub(r"\s", " ", visible(template))
 
 
 def _height_and_width(size: object, name: str) -> tuple[int, int]:

@@ -9,14 +9,14 @@ from PIL import Image
 
 from unghost._checks import fraction
 from unghost._errors import UnghostError
-from unghost.data.datasets import Dataset, Skipped, existing_path, open_dataset
+from unghost.data.datasets import Dataset, Skipped, open_dataset
 from unghost.data.datasets.coco import annotation_files
 from unghost.data.datasets.folder import Folder
 from unghost.data.datasets.imagenet_seg import ImageNetSeg
 from unghost.data.datasets.partimagenet import PartImageNet
 from unghost.data.datasets.paths import walk
 from unghost.data.datasets.voc import Voc
-from unghost.data.files import describe, open_file, unreadable
+from unghost.data.files import describe, existing_path, open_file, unreadable
 from unghost.data.images import image_suffixes, load_image
 
 _HELD_OUT = ("val", "valid", "validation", "test")  # in order of preference

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from unghost._errors import UnghostError
 
@@ -10,12 +10,21 @@ DELIMITERS = "\t;|,"
 NO_DELIMITER = "\x1f"  # read_text refuses control characters, so this splits nothing
 
 _HINT = re.compile(r'\s*"?sep=([,;\t|])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
+_TOTAL = re.compile(r"((Grand |Sub-? ?)[Tt]otals?|Totals?|(GRAND |SUB)?TOTALS?):?")
+_FIGURE = re.compile(r"[\W\d]*([eE][-+]?\d+)?")
 _LINE = re.compile(r".*\n|.+")
 
 
 def column_name(cell: str) -> str:
     """Return a header in lower case, with single spaces between its words."""
     return re.sub(r"[\s_-]+", " ", cell.lower()).strip(" :*")
+
+
+def is_total(cells: Sequence[str]) -> bool:
+    """Tell a spreadsheet's row of sums: "Total", and beside it only figures or empty cells."""
+    label, *figures = [cell for cell in cells if cell] or [""]
+    named = len(cells) > 1 and _TOTAL.fullmatch(label) is not None
+    return named and all(map(_FIGURE.fullmatch, figures))
 
 
 def take_hint(text: str) -> tuple[str, str | None]:

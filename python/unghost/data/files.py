@@ -2,6 +2,8 @@
 
 import os
 import re
+import unicodedata
+from pathlib import Path
 from typing import BinaryIO
 
 from unghost._errors import UnghostError
@@ -25,6 +27,23 @@ def suffix_of(name: str) -> str:
     """The last suffix in lower case, or "", without the cost of a `Path`."""
     dot = name.rfind(".")
     return name[dot:].lower() if dot > name.rfind("/") else ""
+
+
+def existing_path(path: str | os.PathLike[str]) -> Path:
+    # Absolute, so that the dataset survives a change of the working folder.
+    location = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(location):
+        raise UnghostError(f"{describe(path)} does not exist; check the path.")
+    return Path(location)
+
+
+def on_disk(folder: str | os.PathLike[str], name: str) -> str:
+    """Join a listed name to its folder. Lists compose the accents that a Mac's names keep apart."""
+    path = os.path.join(folder, name)
+    if name.isascii() or os.path.exists(path):
+        return path
+    forms = (unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next(filter(os.path.exists, (os.path.join(folder, form) for form in forms)), path)
 
 
 def unreadable(error: OSError, path: str | os.PathLike[str]) -> UnghostError:

@@ -63,7 +63,7 @@ def load_image(image: ImageLike) -> Image.Image:
         )
     array = tensor_to_array(image) if is_tensor else np.asarray(image)
     pixels = channels_last(array, prefer_first=is_tensor)
-    _check_size(pixels.shape[1], pixels.shape[0], "The image array")
+    check_size(pixels.shape[1], pixels.shape[0], "The image array")
     return to_srgb(array_to_image(pixels), "The image array")
 
 
@@ -84,13 +84,13 @@ def digest(image: Image.Image) -> str:
 
 
 def _from_stream(stream: BinaryIO, name: str) -> Image.Image:
-    with _decoding(name):
+    with decoding(name):
         if not stream.seekable():
             stream = io.BytesIO(stream.read())
         if (page := deep_page(stream)) is None:
             image: Image.Image = Image.open(stream)
         else:
-            _check_size(page.imagewidth, page.imagelength, name)
+            check_size(page.imagewidth, page.imagelength, name)
             image = decode_page(page, name)
     with image:
         # Pillow would hand PostScript, which is a program, to Ghostscript.
@@ -100,16 +100,16 @@ def _from_stream(stream: BinaryIO, name: str) -> Image.Image:
 
 
 def _from_pillow(image: Image.Image, name: str) -> Image.Image:
-    _check_size(*image.size, name)
-    with _decoding(name):
+    check_size(*image.size, name)
+    with decoding(name):
         image.load()
         # After load(), which turns a TIFF upright itself and drops its tag.
-        turn = _upright_turn(image)
+        turn = upright_turn(image)
         result = to_srgb(image, name)
     return result if turn is None else result.transpose(turn)
 
 
-def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also rewrites the tags, which fails on many cameras' files.
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -117,7 +117,7 @@ def _upright_turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _check_size(width: int, height: int, name: str) -> None:
+def check_size(width: int, height: int, name: str) -> None:
     if width * height == 0:
         raise UnghostError(f"{name} is empty ({width} x {height}); pass an image with pixels.")
     if width * height > MAX_PIXELS:
@@ -128,7 +128,7 @@ def _check_size(width: int, height: int, name: str) -> None:
 
 
 @contextmanager
-def _decoding(name: str) -> Iterator[None]:
+def decoding(name: str) -> Iterator[None]:
     """Name the image in whatever its decoder raises: each of Pillow's has its own exceptions."""
     try:
         yield

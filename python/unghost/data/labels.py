@@ -2,10 +2,14 @@
 
 import re
 import unicodedata
-from itertools import combinations
+from itertools import chain, combinations
 
 from unghost._errors import UnghostError
+from unghost.data.text import visible
 from unghost.data.wordnet import NOUN_ID, first_lemma
+
+# Hundreds of text windows. Up to here, a long prompt is cut with a warning.
+MAX_PROMPT_CHARACTERS = 100_000
 
 _ID_AND_NAMES = re.compile(r"n\d{8}[ ,:_-]+(\w.*)")  # ImageNet, Stanford Dogs
 _SYNSET_NAME = re.compile(r"(\S+)\.[nvasr]\.\d\d")  # dog.n.01
@@ -15,29 +19,26 @@ _SCENE_PATH = re.compile(r"/[a-z]/(\S+)")  # Places, SUN
 _SPECIES = re.compile(
     r"(?=.*(?:a|ae|i|is|us|um|[eiy]x|ens|[dpt]es|tor|o)\b)[A-Z][a-z]+( [a-z]+){1,2}"
 )
-_PHRASE_WORDS = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "and",
-        "or",
-        "but",
-        "not",
-        "no",
-        "with",
-        "without",
-        "in",
-        "on",
-        "at",
-        "by",
-        "near",
-        "under",
-        "behind",
-        "is",
-        "are",
-    ]
+_PHRASE_WORDS = re.compile(
+    "an?|the|and|or|but|not?|with(out)?|in|on|at|by|near|under|behind|is|are"
 )
+_MOST_SYNONYMS = 30  # WordNet's largest synset has 28
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def check_prompt(prompt: str) -> None:
+    """Refuse text that no model could read. Unlike `readable`, this never needs WordNet."""
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise UnghostError(
+            f"The text {prompt[:30]!r}... has {len(prompt):,} characters, over the limit of "
+            f"{MAX_PROMPT_CHARACTERS:,}; shorten it or, if it is a list, give the entries apart."
+        )
+    if _SURROGATE.search(prompt):
+        raise UnghostError(f"The text {prompt[:60]!r} has undecodable bytes; give it as UTF-8.")
+    if all(c == "_" or unicodedata.category(c)[0] in "CZ" for c in prompt):
+        raise UnghostError(
+            f"The prompt {prompt[:60]!r} is empty; name what to look for, such as 'cat'."
+        )
 
 
 def readable(label: str) -> str:
@@ -46,7 +47,8 @@ def readable(label: str) -> str:
         raise UnghostError(
             f"A prompt must be text, not {type(label).__name__}; pass a string such as 'cat'."
         )
-    text = " ".join(unicodedata.normalize("NFC", label).split())
+    check_prompt(label)
+    text = " ".join(unicodedata.normalize("NFC", visible(label)).split())
     if NOUN_ID.fullmatch(text):
         text = first_lemma(text)
     elif match := _ID_AND_NAMES.fullmatch(text):
@@ -61,8 +63,7 @@ def readable(label: str) -> str:
             text = names[0]
 
     text = " ".join(text.replace("_", " ").split())
-    if all(unicodedata.category(c)[0] in "CZ" for c in text):
-        raise UnghostError(f"The prompt {label!r} is empty; name what to look for, such as 'cat'.")
+    check_prompt(text)
     return text
 
 
@@ -73,7 +74,9 @@ def _are_synonyms(names: list[str]) -> bool:
     dog" cut at its comma is another prompt.
     """
     words = [name.lower().split() for name in names]
-    if len(names) < 2 or not all(words) or any(_PHRASE_WORDS.intersection(w) for w in words):
+    if not 2 <= len(names) <= _MOST_SYNONYMS or not all(words):
+        return False
+    if any(map(_PHRASE_WORDS.fullmatch, chain(*words))):
         return False
     if any(_SPECIES.fullmatch(name) for name in names[1:]):
         return True

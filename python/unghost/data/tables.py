@@ -5,7 +5,14 @@ import warnings
 from typing import NamedTuple
 
 from unghost._errors import UnghostError, UnghostWarning
-from unghost.data.delimited import DELIMITERS, NO_DELIMITER, column_name, read_rows, take_hint
+from unghost.data.delimited import (
+    DELIMITERS,
+    NO_DELIMITER,
+    column_name,
+    is_total,
+    read_rows,
+    take_hint,
+)
 
 # Column names, in falling order of how surely they hold the words.
 _HEADERS = (
@@ -13,6 +20,7 @@ _HEADERS = (
     r"((class|label|category|display|object) ?)?names?",
     r"(class ?)?labels?|class(es)?|categor(y|ies)|objects?|text",
 )
+_TARGETS = re.compile(r"(target|class|label)(e?s| ?names?)?")
 _ID = re.compile(r"[-+#]?\d[\d.,:/ %-]*([eE][-+]?\d+)?|n\d{8}|/[mg]/\w+")
 _MAX_TITLE_ROWS = 5
 
@@ -47,6 +55,8 @@ def table_words(text: str, source: str) -> list[str]:
         return []
     if all(len(row.filled) == 1 for row in rows):
         return _single_column(rows, source)
+    if len(rows) > 1 and is_total(rows[-1].cells):
+        rows.pop()  # only the last: anywhere else, it may be a word
     start = _header_index(rows)
     if start is not None:
         return _named_column(rows[start], rows[start + 1 :], source)
@@ -160,7 +170,20 @@ def _named_column(header: _Row, body: list[_Row], source: str) -> list[str]:
             f"{source}, line {header.line}: columns {names} could each hold the words; "
             "keep one, or rename the others."
         )
+    _warn_of_targets(header, columns[0], source)
     return [row.cell(columns[0]) for row in body]
+
+
+def _warn_of_targets(header: _Row, column: int, source: str) -> None:
+    """A table of targets and their distractors would pass for one list of distractors."""
+    targets = [cell for cell in header.cells if _TARGETS.fullmatch(column_name(cell))]
+    if targets and column_name(header.cells[column]).startswith("distractor"):
+        warnings.warn(
+            f"{source}: column {targets[0]!r} is ignored, so all prompts share these distractors; "
+            'to give each its own, write JSON such as {"cat": ["dog"]}.',
+            UnghostWarning,
+            stacklevel=2,
+        )
 
 
 def _holds_numbers(rows: list[_Row], column: int) -> bool:

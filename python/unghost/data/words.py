@@ -22,7 +22,12 @@ _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|\u201c(.*)\u201d")
 
 def read_words(path: str | os.PathLike[str]) -> list[str]:
     """Return a file's entries in order, without duplicates, and spelt as the file has them."""
-    text, source, suffix = read_text(path), describe(path), Path(path).suffix.lower()
+    return parse_words(read_text(path), path)
+
+
+def parse_words(text: str, path: str | os.PathLike[str]) -> list[str]:
+    """`read_words` for a file that has been read already."""
+    source, suffix = describe(path), Path(path).suffix.lower()
     text = _inside_fences(text)
     uncommented = _COMMENT_LINE.sub("", text)
     lines = [line.strip() for line in uncommented.split("\n") if line.strip()]

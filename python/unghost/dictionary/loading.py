@@ -8,7 +8,7 @@ from unghost._errors import UnghostError
 from unghost.data.files import describe
 from unghost.data.tables import header_rank, is_id
 from unghost.data.text import parse_json, read_text
-from unghost.data.words import read_words
+from unghost.data.words import parse_words
 from unghost.dictionary.mapping import FORMAT, Dictionary, from_json
 
 _LISTS_ONLY = (".csv", ".tsv", ".jsonl", ".ndjson")
@@ -17,8 +17,9 @@ _LIST_NAMES = ("dictionary", "vocabulary", "items", "data", "shared")
 
 def load(path: str | os.PathLike[str]) -> Dictionary:
     """Read a saved dictionary, JSON that maps targets to words, or a list of shared words."""
-    content = _json_object(path)
-    words = read_words(path) if content is None or _is_word_list(content) else None
+    text = read_text(path)  # once, since it may be a pipe
+    content = _json_object(text, path)
+    words = parse_words(text, path) if content is None or _is_word_list(content) else None
     try:
         if content is None or words is not None:
             return Dictionary({}, shared=words or ())
@@ -29,19 +30,18 @@ def load(path: str | os.PathLike[str]) -> Dictionary:
 
 def is_saved_dictionary(path: str | os.PathLike[str]) -> bool:
     try:
-        return (_json_object(path) or {}).get("format") == FORMAT
+        return (_json_object(read_text(path), path) or {}).get("format") == FORMAT
     except UnghostError:
         return False
 
 
-def _json_object(path: str | os.PathLike[str]) -> dict[str, Any] | None:
-    text = read_text(path)
+def _json_object(text: str, path: str | os.PathLike[str]) -> dict[str, Any] | None:
     if Path(path).suffix.lower() in _LISTS_ONLY and f'"{FORMAT}"' not in text:
         return None
     try:
         content = parse_json(text, describe(path))
     except UnghostError:
-        return None  # read_words tells a text file from broken JSON, and reports the latter
+        return None  # parse_words tells a text file from broken JSON, and reports the latter
     return content if isinstance(content, dict) and content else None
 
 

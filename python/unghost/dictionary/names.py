@@ -1,20 +1,20 @@
 """Checking lists of words and of classes, and telling when two labels name one thing."""
 
-import re
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from unghost._errors import UnghostError, UnghostWarning
 from unghost.data.labels import readable
 from unghost.data.wordnet import stated_sense
 
-# JSON can escape what `read_text` would have caught: colour codes, and an export's padding.
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\x00")
+# Each takes about as much memory as a run's prompt does.
+MAX_WORDS = 1_000_000
 
 
 def as_words(words: object, what: str = "Distractors") -> tuple[str, ...]:
     """Readable words in order, without duplicates."""
-    return tuple(dict.fromkeys(readable(_INVISIBLE.sub("", w)) for w in _texts(words, what)))
+    return tuple(dict.fromkeys(map(readable, _texts(words, what))))
 
 
 def as_classes(classes: object) -> tuple[str, ...]:
@@ -27,7 +27,11 @@ def as_classes(classes: object) -> tuple[str, ...]:
 def _texts(words: object, what: str) -> list[str]:
     if isinstance(words, str | bytes | Mapping) or not isinstance(words, Iterable):
         raise UnghostError(f"{what} must be a list of words, not {repr(words)[:60]}.")
-    listed = sorted(words, key=str) if isinstance(words, set | frozenset) else list(words)
+    listed = list(islice(words, MAX_WORDS + 1))
+    if len(listed) > MAX_WORDS:
+        raise UnghostError(f"{what} are over the limit of {MAX_WORDS:,} words: keep fewer.")
+    if isinstance(words, set | frozenset):
+        listed.sort(key=str)
     for word in listed:
         if not isinstance(word, str) or not word.strip():
             raise UnghostError(f"{what} must be a list of words, and {repr(word)[:60]} is not one.")

@@ -53,11 +53,11 @@ def test_nothing_vanishes(tmp_path, save, opened, box, check):
     save(tmp_path / "masks/a/dog.png", np.arange(96, dtype=np.uint8).reshape(8, 12))
     save(tmp_path / "masks/small/cat.png", mask[:4])
     (cut := tmp_path / "masks/a/cut.png").write_bytes(cut.read_bytes()[:40])
-    (tmp_path / "images/notes.txt").touch()
+    (tmp_path / "images/a.pdf").touch()  # Pillow knows the suffix, but it is no twin of a.jpg
     (tmp_path / "images/.DS_Store").touch()
     dataset = opened(tmp_path)
     items = [s.item for s in dataset.skipped]
-    assert items == ["notes.txt", "masks/gone/cat.png", "bare.jpg", "twin.jpg", "twin.png"]
+    assert items == ["a.pdf", "masks/gone/cat.png", "bare.jpg", "twin.jpg", "twin.png"]
     sample = dataset.load("a.jpg")
     check(sample, {"cat": mask})
     assert (sample.present, len(sample.skipped)) == ({"bus", "cat", "cut", "dog"}, 3)

@@ -35,6 +35,8 @@ def rows(source):
         ("m.csv", CSV),
         ("m.CSV", CSV.replace("\n", "\r\n\r\n").replace("a/", ".\\a\\").encode("utf-8-sig")),
         ("m.csv", CSV.replace("é", "e\u0301")),
+        ("m.csv", CSV + "Total,3,1\n"),
+        ("m.csv", CSV + ',Grand Total:,"1,200.50 €"\n'),
         ("m.csv", ('Images,,\n5" prints\n,,\n' + CSV).encode("cp1252")),
         ("m.csv", f"```csv\n{CSV}{CSV}```"),
         ("m.csv", CSV.replace("cat; red, shiny car", '[""cat"", ""red, shiny car""]')),

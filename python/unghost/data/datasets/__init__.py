@@ -12,7 +12,7 @@ from unghost.data.datasets.folder import Folder
 from unghost.data.datasets.imagenet_seg import ImageNetSeg
 from unghost.data.datasets.partimagenet import PartImageNet
 from unghost.data.datasets.voc import Voc
-from unghost.data.files import describe, unreadable
+from unghost.data.files import describe, existing_path, unreadable
 
 __all__ = ["FORMATS", "Dataset", "Sample", "Skipped", "open_dataset"]
 
@@ -66,14 +66,6 @@ def open_dataset(
     folder = None if images is None else str(options["images"])
     dataset._source = {"path": str(location), "format": format, "images": folder, "split": split}
     return dataset
-
-
-def existing_path(path: str | os.PathLike[str]) -> Path:
-    # Absolute, so that the dataset survives a change of the working folder.
-    location = os.path.abspath(os.path.expanduser(path))
-    if not os.path.exists(location):
-        raise UnghostError(f"{describe(path)} does not exist; check the path.")
-    return Path(location)
 
 
 def _detect(path: Path) -> str:

@@ -8,7 +8,7 @@ from PIL import Image, UnidentifiedImageError
 
 from unghost._errors import UnghostError
 from unghost.data.files import describe
-from unghost.data.images import _upright_turn, load_image
+from unghost.data.images import load_image, upright_turn
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Photo:
         image = load_image(path)
         try:
             with Image.open(path) as stored:
-                return cls(path, image, _upright_turn(stored))
+                return cls(path, image, upright_turn(stored))
         except UnidentifiedImageError:  # a TIFF that only load_image reads
             return cls(path, image, None)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from unghost._errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample
 from unghost.data.datasets.instances import Instances
-from unghost.data.datasets.paths import find_images
+from unghost.data.datasets.paths import folder_holding
 from unghost.data.files import describe
 
 
@@ -43,7 +43,7 @@ def image_folder(file: Path, names: tuple[str, ...], images: Path | None) -> Pat
     # test-dev2017 is a part of test2017, and has no folder of its own.
     part = re.sub("^(image_info|captions|person_keypoints)_|-dev(?=20)", "", _split_of(file))
     places = [root / part, root / "images" / part, root / "images", root]
-    return find_images(names, [images, images / part] if images else places)
+    return folder_holding(names, [images, images / part] if images else places)
 
 
 def _root_of(file: Path) -> Path:

@@ -4,7 +4,6 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from unghost._errors import UnghostError
 from unghost.data.datasets.alignment import Photo
@@ -13,6 +12,7 @@ from unghost.data.datasets.class_list import read_class_list
 from unghost.data.datasets.mask_files import indexed_sample, read_binary
 from unghost.data.datasets.paths import walk
 from unghost.data.files import describe
+from unghost.data.images import image_suffixes
 from unghost.data.words import read_words
 
 _INDEXED = "masks/<stem>.png"
@@ -103,7 +103,7 @@ def _stem(name: str) -> str:
 def _pictures(folder: Path, prefix: str, skipped: list[Skipped]) -> dict[str, Path]:
     """Return the image files by relative path, and add the other files to `skipped`."""
     found: dict[str, Path] = {}
-    suffixes = Image.registered_extensions()
+    suffixes = image_suffixes()
     for file in walk(folder):
         name = unicodedata.normalize("NFC", file.relative_to(folder).as_posix())
         if file.suffix.lower() not in suffixes:

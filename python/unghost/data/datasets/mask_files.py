@@ -10,7 +10,7 @@ from unghost._errors import UnghostError
 from unghost.data.datasets.alignment import Photo
 from unghost.data.datasets.base import Sample, is_background
 from unghost.data.files import describe, open_file
-from unghost.data.images import _check_size, _decoding
+from unghost.data.images import check_size, decoding
 
 IGNORED = 255
 
@@ -58,11 +58,11 @@ def indexed_sample(id: str, image: Path, mask: Path, names: Mapping[int, str]) -
 
 def _open(path: Path) -> Image.Image:
     """Decode a PNG to its stored values, which `load_image` would turn into colours."""
-    with open_file(path) as stream, _decoding(describe(path)):
+    with open_file(path) as stream, decoding(describe(path)):
         if stream.read(4) != b"\x89PNG":
             raise UnghostError(f"{describe(path)} is not a PNG file; save masks as PNG.")
         image = Image.open(stream, formats=["PNG"])
-        _check_size(*image.size, describe(path))
+        check_size(*image.size, describe(path))
         image.load()
         return image
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from unghost._errors import UnghostError, UnghostWarning
 from unghost.data.datasets.base import Dataset, Sample, Skipped
 from unghost.data.datasets.instances import Instances, read_json
-from unghost.data.datasets.paths import find_images
+from unghost.data.datasets.paths import folder_holding
 from unghost.data.files import describe
 from unghost.data.labels import readable
 from unghost.data.wordnet import NOUN_ID
@@ -56,7 +56,7 @@ class PartImageNet(Dataset):
         self.ids = tuple(self._sources)
         self.skipped = tuple(skipped)
         places = [images, images / "train"] if images else [root / "train", root / "images", root]
-        self._images = find_images(self.ids, places)
+        self._images = folder_holding(self.ids, places)
 
     @staticmethod
     def matches(path: Path) -> bool:

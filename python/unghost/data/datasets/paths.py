@@ -1,12 +1,11 @@
 """Finding a dataset's files."""
 
 import os
-import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 
 from unghost._errors import UnghostError
-from unghost.data.files import describe
+from unghost.data.files import describe, on_disk
 
 
 def inside(folder: Path, file_name: str) -> Path:
@@ -17,19 +16,13 @@ def inside(folder: Path, file_name: str) -> Path:
             f"{describe(file_name)} points outside {describe(folder)}; "
             "make the name relative to that folder."
         )
-    return _on_disk(folder, file_name)
+    return Path(on_disk(folder, file_name))
 
 
-def _on_disk(folder: Path, file_name: str) -> Path:
-    # read_text composes accents, while a Mac's file names keep them apart.
-    decomposed = folder / unicodedata.normalize("NFD", file_name)
-    return decomposed if os.path.exists(decomposed) else folder / file_name
-
-
-def find_images(names: tuple[str, ...], places: list[Path]) -> Path:
+def folder_holding(names: tuple[str, ...], places: list[Path]) -> Path:
     """Return the first of the places that holds any of the files."""
     for place in places:
-        if not names or any(os.path.isfile(_on_disk(place, name)) for name in names):
+        if not names or any(os.path.isfile(on_disk(place, name)) for name in names):
             return place
     raise UnghostError(
         f"None of the images, such as {describe(names[0])}, is in "

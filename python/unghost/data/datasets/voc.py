@@ -6,7 +6,7 @@ from pathlib import Path
 from unghost._errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped
 from unghost.data.datasets.mask_files import indexed_sample
-from unghost.data.datasets.paths import find_images, inside
+from unghost.data.datasets.paths import folder_holding, inside
 from unghost.data.files import describe
 from unghost.data.text import read_text
 
@@ -47,7 +47,7 @@ class Voc(Dataset):
         )
         self._known = frozenset(counts)
         self._masks = root / "SegmentationClass"
-        self._images = find_images(
+        self._images = folder_holding(
             tuple(f"{id}.jpg" for id in counts), [images or root / "JPEGImages"]
         )
 

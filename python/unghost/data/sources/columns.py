@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from unghost._errors import UnghostError
 from unghost.data.delimited import column_name
+from unghost.data.labels import check_prompt
 from unghost.data.sources.base import escaped
 from unghost.data.text import visible
 
@@ -125,4 +126,7 @@ def _cleaned(values: Iterable[Any]) -> tuple[str, ...]:
             words.append(unicodedata.normalize("NFC", escaped(word)))
         elif value is not None:
             raise UnghostError(f"{value!r:.60} is not a prompt or a label; write it as text")
-    return tuple(dict.fromkeys(filter(None, words)))
+    kept = tuple(dict.fromkeys(filter(None, words)))
+    for word in kept:
+        check_prompt(word)
+    return kept

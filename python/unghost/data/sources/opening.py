@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from unghost._errors import UnghostError
-from unghost.data.datasets import Skipped, existing_path
-from unghost.data.files import describe, is_url, suffix_of
+from unghost.data.datasets import Skipped
+from unghost.data.files import describe, existing_path, is_url, suffix_of
 from unghost.data.sources.base import Source, distinct_labels, escaped, tidy
 from unghost.data.sources.listing import Listing
 from unghost.data.sources.manifest import SUFFIXES, open_manifest

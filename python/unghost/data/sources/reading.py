@@ -1,7 +1,6 @@
 """Fetching the encoded bytes of listed images."""
 
 import os
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +8,7 @@ from itertools import groupby
 from typing import IO, NoReturn
 
 from unghost._errors import UnghostError
-from unghost.data.files import describe, is_url, open_file, unreadable
+from unghost.data.files import describe, is_url, on_disk, open_file, unreadable
 from unghost.data.sources.base import Item
 from unghost.data.sources.tars import DAMAGE, open_tar
 
@@ -32,22 +31,13 @@ def readers(root: str, items: Iterable[Item]) -> Iterator[Reader]:
 
 
 def _read_file(root: str, file: str) -> bytes:
-    path = file if is_url(file) else _on_disk(root, file)
+    path = file if is_url(file) else on_disk(root, file)
     try:
         with open_file(path, regular=True) as stream:
             _check_size(os.fstat(stream.fileno()).st_size, path)
             return stream.read()
     except OSError as error:
         raise unreadable(error, path) from error
-
-
-def _on_disk(root: str, file: str) -> str:
-    """A manifest may compose the accents that a Mac's file names keep apart, or the reverse."""
-    path = os.path.join(root, file)
-    if file.isascii() or os.path.exists(path):
-        return path
-    forms = (unicodedata.normalize("NFC", file), unicodedata.normalize("NFD", file))
-    return next(filter(os.path.exists, (os.path.join(root, form) for form in forms)), path)
 
 
 def _member_readers(path: str, items: Iterable[Item]) -> Iterator[Reader]:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from unghost._errors import UnghostError
-from unghost.data.delimited import DELIMITERS, NO_DELIMITER, lines, read_rows, take_hint
+from unghost.data.delimited import DELIMITERS, NO_DELIMITER, is_total, lines, read_rows, take_hint
 from unghost.data.files import open_file, suffix_of
 from unghost.data.images import image_suffixes
 from unghost.data.sources.columns import Columns, find_columns, names_images, no_image_column
@@ -83,6 +83,8 @@ def _table_rows(rows: Iterator[tuple[int, list[str]]], source: str) -> Iterator[
     for number, cells in rows:
         if cells == header or (_COMMENT.match(cells[0]) and not any(cells[1:])):
             continue  # a header repeats where files were joined end to end
+        if is_total(cells):
+            continue
         if any(cells[width:]):
             problem = "it has more cells than the header; quote a cell that holds the delimiter"
             yield Row(f"line {number}", problem=problem)
