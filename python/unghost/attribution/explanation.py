@@ -14,6 +14,17 @@ from unghost.attribution.projection import Projection, Removed
 from unghost.attribution.settings import Settings
 from unghost.attribution.views import resize
 
+MAX_MAP_VALUES = 2**31  # 8 GiB of float32
+
+
+def check_map_size(prompts: int, image: Image.Image) -> None:
+    if (values := prompts * image.width * image.height) > MAX_MAP_VALUES:
+        raise UnghostError(
+            f"Maps of {image.width} x {image.height} for {prompts:,} prompts would take "
+            f"{values / 2**28:,.1f} GiB, over the limit of {MAX_MAP_VALUES >> 28} GiB: use fewer "
+            "prompts or a smaller image, or keep to the model's resolution (.grids, unghost run)."
+        )
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
@@ -93,6 +104,7 @@ class Explanation:
         }
 
     def _upsample(self, grids: Tensor) -> Tensor:
+        check_map_size(len(grids), self.image)
         return resize(grids, (self.image.height, self.image.width))
 
     def _repr_png_(self) -> bytes:

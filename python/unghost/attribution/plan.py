@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,9 +20,13 @@ from unghost.attribution.projection import project
 from unghost.attribution.settings import KEY_SPACE, Settings
 from unghost.attribution.text_space import TextSpace
 from unghost.attribution.views import Layout, Scene
-from unghost.data.labels import readable
+from unghost.data.labels import check_prompt, readable
 from unghost.models.encoder import DualEncoder, plain_computation
 from unghost.models.tower import VisionTower, working_dtype
+
+MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
+# A plan holds about 15 KB for each prompt at a width of 768, so this many take 30 GB.
+MAX_RUN_PROMPTS = 2_000_000
 
 Rows = slice | list[int]
 ALL = slice(None)
@@ -126,13 +131,19 @@ class Plan:
         return layers
 
 
-def as_prompts(prompts: str | Iterable[str]) -> list[str]:
+def as_prompts(prompts: str | Iterable[str], most: int = MAX_PROMPTS) -> list[str]:
     if not isinstance(prompts, Iterable):
         raise UnghostError(f"prompts must be a string or a list of strings, not {prompts!r}.")
-    listed = [prompts] if isinstance(prompts, str) else list(prompts)
+    listed = [prompts] if isinstance(prompts, str) else list(islice(prompts, most + 1))
     if not listed:
         raise UnghostError("There are no prompts: give at least one, such as 'cat'.")
+    if len(listed) > most:
+        raise UnghostError(
+            f"The prompts are over the limit of {most:,} at a time: split them, or the manifest "
+            "that lists them, into parts."
+        )
     for number, prompt in enumerate(listed, 1):
         if not isinstance(prompt, str) or not prompt.strip():
             raise UnghostError(f"Prompt {number} is {prompt!r}: a prompt is text, and not empty.")
+        check_prompt(prompt)
     return listed

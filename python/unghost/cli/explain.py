@@ -60,6 +60,7 @@ def _run(
     out: Path,
     as_json: bool,
 ) -> None:
+    from unghost.attribution.explanation import check_map_size
     from unghost.data.images import load_image
     from unghost.report.explanation_files import figure_columns, write_explanation
 
@@ -67,6 +68,7 @@ def _run(
     for name, source in images:
         try:
             image = load_image(source)
+            check_map_size(len(prompts), image)
         except UnghostError as error:
             note(f"error: {error}")
             continue

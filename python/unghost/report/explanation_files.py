@@ -1,6 +1,5 @@
 """The figure, arrays and JSON that `unghost explain` writes for an image."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unghost._files import write_atomically, write_json
+from unghost._files import replacing, write_atomically, write_json
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.figure import draw_png
 from unghost.attribution.settings import Settings
@@ -39,18 +38,17 @@ def write_explanation(
     """Write the files under a name that is not yet taken, and return the JSON."""
     paths = _free_paths(folder, Path(image_name).stem)
     result = columns[-1]
-    arrays = io.BytesIO()
     presence: dict[str, Any] = {} if result._presence is None else {"presence": result.presence}
-    np.savez(
-        arrays,
-        prompts=np.array(result.prompts),
-        grids=result.grids.numpy(),
-        plain_grids=columns[0].grids.numpy(),
-        maps=result.maps.numpy(),
-        masks=result.masks.numpy(),
-        **presence,
-    )
-    write_atomically(paths["arrays"], arrays.getvalue())
+    with replacing(paths["arrays"]) as partial, partial.open("wb") as stream:
+        np.savez(
+            stream,
+            prompts=np.array(result.prompts),
+            grids=result.grids.numpy(),
+            plain_grids=columns[0].grids.numpy(),
+            maps=result.maps.numpy(),
+            masks=result.masks.numpy(),
+            **presence,
+        )
     write_atomically(paths["figure"], draw_png(columns))
     summary = {
         "format": "unghost-explanation",
