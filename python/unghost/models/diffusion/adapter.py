@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -175,7 +175,8 @@ class Diffusion:
             own.append(self._distractor_states(queries[row], projection, states[row], appended))
         # Keys have no bias, so a row of padding gives the zero key that the op skips.
         distractors = pad_sequence(own, batch_first=True)
-        options = asdict(projection) if projection and distractors.shape[1] else {}
+        most = distractors.shape[1]
+        options = projection.among(most) if projection and most else {}
         layers, mean = cross_attention_layers(unet), HeatMean(latent.grid)
         left = sum(layer.mapped for layer in layers)
 

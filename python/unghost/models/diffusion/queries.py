@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from unghost._errors import UnghostError
 
@@ -15,6 +16,10 @@ class KeyProjection:
     beta: float
     max_atoms: int
     max_cosine: float | None
+
+    def among(self, distractors: int) -> dict[str, Any]:
+        """As options of `ops.cross_attention`, which has a limit on `max_atoms`."""
+        return asdict(self) | {"max_atoms": min(self.max_atoms, distractors)}
 
 
 @dataclass(frozen=True)

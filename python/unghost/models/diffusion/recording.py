@@ -1,7 +1,6 @@
 """The cross-attention of one pipeline call, kept per image and token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -61,7 +60,7 @@ class Recording:
                 v[rows],
                 targets,
                 layer.keys(states.to(k)[None]),
-                **asdict(self._projection),
+                **self._projection.among(len(states)),
             ).keys.to(k.dtype)
         each = torch.eye(self._tokens, window, dtype=torch.bool, device=k.device)
         none = each.new_zeros(batch, window)
