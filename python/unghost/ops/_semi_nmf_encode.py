@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from unghost._errors import UnghostError
-from unghost.ops import (
-    _backends,
-    _checks,
-    _semi_nmf_native,
-    _semi_nmf_twin,
-)
+from unghost.ops import _backends, _checks, _semi_nmf_native, _semi_nmf_twin
 from unghost.ops import _semi_nmf_options as options
 from unghost.ops._bags import Bags
 from unghost.ops._eager import eager
