@@ -184,6 +184,14 @@ def test_activations_go_without_waiting_for_the_garbage_collector(explainer):
         assert result.grids.isfinite().all()
 
 
+def test_prompts_beyond_the_memory_budget_go_in_chunks(explainer, monkeypatch):
+    whole = explainer.explain(photo(), PROMPTS, method="legrad")
+    monkeypatch.setattr("unghost.attribution.plan._CHUNK_BYTES", 1)
+    chunked = explainer.explain(photo(), PROMPTS, method="legrad")
+    torch.testing.assert_close(chunked.grids, whole.grids, rtol=0, atol=1e-4)
+    torch.testing.assert_close(chunked.presence, whole.presence, rtol=0, atol=1e-4)
+
+
 def test_training_the_text_tower_is_noticed():
     model, processor = transformers_clip()
     explainer = Explainer.from_model(model, processor)

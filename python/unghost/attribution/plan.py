@@ -30,6 +30,7 @@ MAX_RUN_PROMPTS = 2_000_000
 
 Rows = slice | list[int]
 ALL = slice(None)
+_CHUNK_BYTES = 2**28
 
 
 class Plan:
@@ -72,11 +73,14 @@ class Plan:
         return plan
 
     def explain(self, image: Image.Image, scene: Scene) -> Explanation:
-        presences = presence(self.evidence(scene))
+        step = max(1, _CHUNK_BYTES // self.bytes_per_prompt)
+        chunks = [slice(start, start + step) for start in range(0, len(self.prompts), step)]
+        presences = presence(torch.cat([self.evidence(scene, rows) for rows in chunks]))
+        raw = torch.cat([self.maps(scene, rows) for rows in chunks])
         return Explanation(
             image,
             list(self.prompts),
-            self.method.rescale(self.maps(scene), self.settings.scale, presences),
+            self.method.rescale(raw, self.settings.scale, presences),
             self._model,
             self.settings,
             self.describe(),
