@@ -9,6 +9,7 @@ from support import tiny_diffusion
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, write_scenes
 from support.tiny_datasets import CLASSES, write_coco
 from support.tiny_scorers import save_tiny_bert
+from support.tiny_wordnet import write_wordnet
 from unghost import concepts
 from unghost.concepts import _model
 from unghost.models import hub
@@ -35,6 +36,8 @@ def _stock(model_folder, tmp_path_factory):
     for name in ("labels.txt", "classes.txt"):
         (folder / name).write_text("\n".join(CLASSES))
     (folder / "words.json").write_text(json.dumps(["tree", "car"]))
+    nouns = [("animal", 5, None), ("cat", 5, "animal"), ("sheep", 5, "animal")]
+    write_wordnet(folder / "wordnet", nouns)
     found = concepts.discover(folder / "photos", ScriptedLVLM(CHAT_MODELS[1]), concepts=NAMES)
     found.save(folder / "found")
     return folder
@@ -57,5 +60,6 @@ def workplace(_stock, tmp_path, monkeypatch):
 
     monkeypatch.setattr(_model, "load_lvlm", load_chat_model)
     monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setenv("WNSEARCHDIR", str(_stock / "wordnet"))
     monkeypatch.chdir(tmp_path)
     return fill

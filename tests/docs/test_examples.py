@@ -8,9 +8,11 @@ import pytest
 from docs.manual import PAGES, command_name, commands, tokens, unghost_commands
 from unghost.cli.options import with_ray_address
 
-# A command that holds one of these texts is only parsed.
+PYTHON = ("python", "py")
+# A command or a Python block that holds one of these texts is only parsed.
 CANNOT_RUN = {
     "--ray": "It needs a cluster",
+    "torch.cuda.graph": "It needs a GPU",
     "--strategy llm": "It needs a server",
     "--strategy local": "Random weights write no words",
     "unghost app": "It serves until it is stopped",
@@ -24,12 +26,17 @@ def blocks(page):
 
 
 def shell_commands(page):
-    scripts = (block.content for block in blocks(page) if block.info != "python")
+    scripts = (block.content for block in blocks(page) if block.info not in PYTHON)
     return [words for script in scripts for words in unghost_commands(script)]
 
 
-def has_examples(page):
-    return shell_commands(page) or any(block.info == "python" for block in blocks(page))
+def examples(page):
+    python = [block.content for block in blocks(page) if block.info in PYTHON]
+    return python + [shlex.join(words) for words in shell_commands(page)]
+
+
+def can_run(example):
+    return not any(text in example for text in CANNOT_RUN)
 
 
 def parse(words):
@@ -38,28 +45,30 @@ def parse(words):
 
 
 @pytest.mark.filterwarnings("ignore::unghost.UnghostWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if has_examples(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_the_examples_run(page, workplace, run_cli):
     options = (pair for words in shell_commands(page) for pair in pairwise(words))
     workplace(leave_out=[value for flag, value in options if flag == "--out"])
     namespace = {}
     for block in blocks(page):
-        if block.info == "python":
+        if block.info in PYTHON:
             # The blank lines make a traceback's line numbers those of the page.
-            exec(compile("\n" * (block.map[0] + 1) + block.content, page, "exec"), namespace)
+            code = compile("\n" * (block.map[0] + 1) + block.content, page, "exec")
+            if can_run(block.content):
+                exec(code, namespace)
             continue
         for words in unghost_commands(block.content):
-            line = shlex.join(words)
-            if any(text in line for text in CANNOT_RUN):
+            if not can_run(line := shlex.join(words)):
                 parse(words)
-            else:
-                done = run_cli(*words[1:])
-                assert done.status == 0, f"{line}\n{done.err}"
+                continue
+            done = run_cli(*words[1:])
+            # The doctor may rightly find fault with this machine, such as a GPU with no kernels.
+            assert done.status in ((0, 1) if "doctor" in words else (0,)), f"{line}\n{done.err}"
 
 
 def test_every_excuse_is_used():
-    lines = [shlex.join(words) for page in PAGES for words in shell_commands(page)]
-    assert [text for text in CANNOT_RUN if not any(text in line for line in lines)] == []
+    manual = "\n".join(example for page in PAGES for example in examples(page))
+    assert [text for text in CANNOT_RUN if text not in manual] == []
 
 
 def test_commands_are_found_in_scripts():
