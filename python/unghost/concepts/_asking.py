@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._progress import progress
+from unghost._sequences import batched
 from unghost.concepts import _prompts
 from unghost.concepts._crops import Crop, Cropper
 from unghost.concepts._errands import Errand, Results, Runner
@@ -21,7 +21,6 @@ from unghost.models.lvlm import LVLM, Question, Sight
 
 _NAMING_TOKENS, _CAPTION_TOKENS, _VERDICT_TOKENS = 64, 40, 12
 _QUESTIONS_PER_IMAGE = 5
-Item = TypeVar("Item")
 Query = tuple[str, str]  # a guided prompt's name, and a concept
 
 
@@ -48,7 +47,7 @@ class Asker:
         ]
         errands = (
             partial(_describe, [photo.load() for photo, _ in batch], [new for _, new in batch])
-            for batch in batches(todo, self._batch_size)
+            for batch in batched(todo, self._batch_size)
         )
         self._store("Describing images", errands, len(todo))
 
@@ -73,7 +72,7 @@ class Asker:
                 [[(self._verdict_key(crop, q), q) for q in new] for crop, new in batch],
                 self._batch_size * _QUESTIONS_PER_IMAGE,
             )
-            for batch in batches(todo, self._batch_size)
+            for batch in batched(todo, self._batch_size)
         )
         self._store("Asking about crops", errands, len(todo))
 
@@ -127,7 +126,7 @@ def _question(
         for name, (prompt, concept) in asked
     ]
     results: Results = []
-    for some in batches(rows, at_once):
+    for some in batched(rows, at_once):
         keys, questions, concepts = zip(*some, strict=True)
         judged = judge(model, questions, concepts)
         for name, (text, present, residuals) in zip(keys, judged, strict=True):
@@ -170,10 +169,6 @@ def judge(
     endings = [_prompts.forced(c, bool(v)) for c, v in zip(concepts, verdicts, strict=True)]
     forced = dialogue.force(endings)
     return [(a.text, v, f.residuals) for a, v, f in zip(answers, verdicts, forced, strict=True)]
-
-
-def batches(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _pack(residuals: Tensor) -> bytes:

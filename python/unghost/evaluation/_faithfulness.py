@@ -5,6 +5,7 @@ import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 
+from unghost._sequences import batched
 from unghost.attribution.views import Grid, resize
 from unghost.models.encoder import DualEncoder, plain_computation
 
@@ -42,7 +43,6 @@ class Perturber:
     def _embed(self, arrays: list[np.ndarray]) -> Tensor:
         embeddings = []
         with plain_computation(self._encoder.device):
-            for start in range(0, len(arrays), _BATCH):
-                images = [Image.fromarray(array) for array in arrays[start : start + _BATCH]]
+            for images in batched(map(Image.fromarray, arrays), _BATCH):
                 embeddings += [t.embedding for t in self._encoder.trace(images, self._grid)]
         return torch.stack(embeddings).float().cpu()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unghost._errors import UnghostError
+from unghost._sequences import batched
 from unghost.models import hub
 from unghost.models.checkpoints import load_checkpoint, quiet_transformers
 from unghost.models.loading import choose_device
@@ -51,8 +52,7 @@ class BertScorer:
         # By length, so that a batch holds little padding.
         texts = sorted(dict.fromkeys([*candidates, *references]), key=len)
         tokens: dict[str, tuple[Tensor, Tensor]] = {}
-        for start in range(0, len(texts), _BATCH):
-            batch = texts[start : start + _BATCH]
+        for batch in batched(texts, _BATCH):
             tokens.update(zip(batch, self._encode(batch), strict=True))
         return [_f1(*tokens[c], *tokens[r]) for c, r in zip(candidates, references, strict=True)]
 

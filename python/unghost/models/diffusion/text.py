@@ -1,7 +1,7 @@
 """A pipeline's text side: where a word's tokens lie, and the states that the UNet reads."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from unghost._errors import UnghostError
 from unghost._progress import progress
+from unghost._sequences import batched, shared_length
 from unghost._text import printable
 from unghost.models.diffusion.queries import Phrase
 from unghost.models.diffusion.quiet import quiet_libraries
@@ -39,8 +40,8 @@ class Text:
         # Whatever the context's own tokens do not account for. Unlike character offsets, this
         # also holds for slow tokenizers and for textual inversion's added tokens.
         whole = self._tokens(phrase.prompt)
-        start = _shared(whole, self._tokens(phrase.before))
-        tail = _shared(reversed(whole[start:]), reversed(self._tokens(phrase.after)))
+        start = shared_length(whole, self._tokens(phrase.before))
+        tail = shared_length(reversed(whole[start:]), reversed(self._tokens(phrase.after)))
         return range(1 + start, 1 + len(whole) - tail)
 
     def fits(self, span: range) -> bool:
@@ -80,8 +81,7 @@ class Text:
         spans = {phrase: self.visible_span(phrase) for phrase in new}
         show = len(new) >= _FEWEST_WITH_PROGRESS
         with progress("Encoding distractors", len(new), show=show) as advance:
-            for start in range(0, len(new), _BATCH):
-                batch = new[start : start + _BATCH]
+            for batch in batched(new, _BATCH):
                 states, _ = self.encode([phrase.prompt for phrase in batch])
                 for phrase, state in zip(batch, states, strict=True):
                     found[phrase] = mean_state(state, spans[phrase]).cpu()
@@ -114,12 +114,3 @@ class Text:
 def mean_state(states: Tensor, span: range) -> Tensor:
     """Keys are linear in states, so the key of this mean is the mean of the span's keys."""
     return states[span.start : span.stop].float().mean(0)
-
-
-def _shared(first: Iterable[int], second: Iterable[int]) -> int:
-    count = 0
-    for one, other in zip(first, second, strict=False):
-        if one != other:
-            break
-        count += 1
-    return count

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from unghost._checks import whole_number
 from unghost._errors import UnghostError
+from unghost._sequences import shared_length
 from unghost.models.lvlm.decoder import Batch, Past
 from unghost.models.lvlm.families import Family
 from unghost.models.lvlm.running import running
-from unghost.models.lvlm.text import ChatText, shared_length
+from unghost.models.lvlm.text import ChatText
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,14 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._errors import UnghostError
+from unghost._sequences import batched
 from unghost.data.images import load_image
 from unghost.models.lvlm.decoder import Batch, Past
 from unghost.models.lvlm.dialogue import Dialogue, Turn
 from unghost.models.lvlm.families import Family
 from unghost.models.lvlm.running import running
 from unghost.models.lvlm.text import ChatText
+from unghost.models.matmul import fast_linear_layers
 
 _MAX_ASPECT = 100  # Qwen's processor refuses slivers, and others round them to no pixels
 _SAMPLED_WEIGHTS = 1024  # of each tensor
@@ -59,9 +61,8 @@ class LVLM:
 
     def look(self, images: Sequence[Image.Image]) -> list[Sight]:
         """Run the vision tower, and the language model up to the end of each image."""
-        step = _images_at_once(self.device)
-        with running(self._model):
-            chunks = (images[start : start + step] for start in range(0, len(images), step))
+        chunks = batched(images, _images_at_once(self.device))
+        with running(self._model), fast_linear_layers(self.device):
             return [Sight(past, self) for chunk in chunks for past in self._see(chunk)]
 
     def read(self, questions: Sequence[Question]) -> Dialogue:

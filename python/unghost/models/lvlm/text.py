@@ -6,12 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from unghost._errors import UnghostError
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the longest common prefix."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+from unghost._sequences import shared_length
 
 
 class ChatText:
