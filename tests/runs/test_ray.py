@@ -5,7 +5,7 @@ import pytest
 import unghost
 from support.runs import results, start_doomed_actor
 from unghost import UnghostError, _cluster
-from unghost.runs import job, shards
+from unghost.runs import shards, spreading
 
 
 def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
@@ -17,13 +17,13 @@ def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
     marker, commit, committed = tmp_path / "hung", shards.commit, []
     with ray_cluster.lose_worker() as lose:
 
-        def commit_then_lose_the_busy_node(place, shard):
-            commit(place, shard)
+        def commit_then_lose_the_busy_node(place, shard, check_lock):
+            commit(place, shard, check_lock)
             committed.append(shard.number)
             if marker.exists():
                 lose()
 
-        monkeypatch.setattr(job, "_start_actor", partial(start_doomed_actor, marker, 3))
+        monkeypatch.setattr(spreading, "_start_actor", partial(start_doomed_actor, marker, 3))
         monkeypatch.setattr(shards, "commit", commit_then_lose_the_busy_node)
         assert run_cli(*command, "--out", "out", "--ray", ray_cluster.address).status == 0
     assert marker.exists()

@@ -20,20 +20,26 @@ from support.runs import results, stamps
 from unghost import OSP, UnghostError
 from unghost._places import Place
 from unghost.attribution.views import Camera
-from unghost.runs import lock, shards
+from unghost.runs import lock, resume, shards
 
-# Stops for good just before the file named first would take its place.
+# For each line of input, a fork runs the command, and stops for good just before the file of that
+# name would take its place. Forking saves importing the libraries again.
 STALLING_COMMAND = """
-import pathlib, sys, time
+import os, pathlib, sys, time
+from transformers import SiglipModel, SiglipProcessor
+import unghost.runs.job
 from unghost.cli import main
 replace = pathlib.Path.replace
 def stall(partial, target):
-    if target.name == sys.argv[1]:
-        print("stalled", flush=True)
+    if target.name == line.strip():
+        print(os.getpid(), flush=True)
         time.sleep(600)
     return replace(partial, target)
 pathlib.Path.replace = stall
-main(sys.argv[2:])
+for line in sys.stdin:
+    if not os.fork():
+        os._exit(main(sys.argv[1:]))
+    print(os.waitstatus_to_exitcode(os.wait()[1]), "is its status", flush=True)
 """
 
 
@@ -45,23 +51,26 @@ def encoded(monkeypatch):
     return counts
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_run_killed_twice_equals_an_unbroken_one(run_cli, model_folder, photos, encoded):
     (photos / "0004.png").write_text("not an image")
     command = ["run", photos, "-p", "cat", "-p", "bus", "--model", model_folder, "--shard-size", 3]
     assert run_cli(*command, "--out", "unbroken").status == 0
-    finished = {}
-    for stall_at, rows in (("part-000001.parquet", 6), ("part-000003.npy", 16)):
-        arguments = [sys.executable, "-c", STALLING_COMMAND, stall_at, *command, "--out", "out"]
-        with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE) as process:
+    finished, pipes = {}, {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    arguments = map(str, [sys.executable, "-c", STALLING_COMMAND, *command, "--out", "out"])
+    with subprocess.Popen(list(arguments), **pipes) as parent:
+        for stall_at, rows in (("part-000001.parquet", 6), ("part-000003.npy", 16)):
+            print(stall_at, file=parent.stdin, flush=True)
+            stalled = int(parent.stdout.readline())
             try:
-                assert process.stdout.readline().strip() == b"stalled"
                 second = run_cli(*command, "--out", "out")
             finally:
-                process.kill()
-        assert second.status == 2
-        assert "Another process is writing" in second.err
-        assert len(pd.read_parquet("out")) == unghost.load_run("out").table.num_rows == rows
-        finished = stamps("out") | finished
+                os.kill(stalled, signal.SIGKILL)
+            assert parent.stdout.readline() == "-9 is its status\n"
+            assert second.status == 2
+            assert "Another process is writing" in second.err
+            assert len(pd.read_parquet("out")) == unghost.load_run("out").table.num_rows == rows
+            finished = stamps("out") | finished
     assert unghost.load_run("out").summary["remaining"] == 2
     encoded.clear()
     assert run_cli(*command, "--out", "out").status == 0
@@ -102,6 +111,31 @@ def test_a_full_disk_loses_at_most_one_shard(start, tmp_path, monkeypatch, encod
     assert sum(encoded) <= 11 + 3
     start("unbroken")
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
+
+
+def test_a_run_whose_folder_is_deleted_keeps_out_of_the_next_one(start, tmp_path, monkeypatch):
+    pack = shards.pack
+
+    def pack_while_another_run_takes_the_path(number, *contents):
+        if number == 2:
+            monkeypatch.undo()
+            shutil.rmtree(tmp_path / "out")
+            start(prompts=["dog"], shard_size=11)
+        return pack(number, *contents)
+
+    monkeypatch.setattr(shards, "pack", pack_while_another_run_takes_the_path)
+    with pytest.raises(UnghostError, match="moved or deleted"):
+        start()
+    assert unghost.load_run(tmp_path / "out").table["prompt"].to_pylist() == ["dog"] * 11
+
+
+def test_the_users_own_files_are_not_swept_away(start, tmp_path):
+    start()
+    own = [tmp_path / "out" / name for name in (".video.partial", "_maps/part-000000.npy.bak")]
+    for file in own:
+        file.write_text("mine")
+    start()
+    assert [file.read_text() for file in own] == ["mine"] * 2
 
 
 def test_gaps_between_finished_shards_are_filled(start, tmp_path):
@@ -234,3 +268,31 @@ def test_a_lease_keeps_a_second_writer_out_until_its_holder_is_gone(monkeypatch)
     with subprocess.Popen([sys.executable, "-c", ""]) as ended:
         ended.wait()
     assert can_take(held | {"pid": ended.pid})
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows always has locks")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
+    with lock.exclusive(Place(tmp_path)):
+        assert [path.name for path in tmp_path.iterdir()] == [lock.LEASE_FILE]
+
+
+def test_a_lease_lost_during_an_upload_commits_no_rows_without_maps(start, monkeypatch):
+    place, write = Place(f"memory://{uuid.uuid4().hex}"), Place.write
+
+    def write_and_be_taken_over(self, name, content):
+        write(self, name, content)
+        if name == shards.maps_name(1):
+            write(self, lock.LEASE_FILE, b'{"token": "theirs"}')
+            resume.sweep(self)
+
+    monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(Place, "write", write_and_be_taken_over)
+    with pytest.raises(UnghostError, match="Another process"):
+        start(place.location)
+    assert shards.finished(place) == [0]

@@ -8,7 +8,7 @@ from unghost._cluster.crew import Crew
 from unghost._errors import UnghostError
 from unghost._extras import import_extra
 
-__all__ = ["Crew", "RayLike", "check", "spread"]
+__all__ = ["Crew", "RayLike", "check", "spread", "unreadable_there"]
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -51,3 +51,11 @@ def spread(
         return
     with Crew(start, ray=ray, workers=workers, device=device) as crew:
         yield from crew.map(tasks, ordered=ordered)
+
+
+def unreadable_there(item: str, reason: str) -> UnghostError:
+    """A file that only a worker failed to read is the cluster's fault, not the dataset's."""
+    return UnghostError(
+        f"A worker cannot read {item!r}, though this process can ({reason.rstrip('.')}): give "
+        "every node the dataset at the same path."
+    )

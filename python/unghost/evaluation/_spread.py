@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from unghost import _cluster
-from unghost._errors import UnghostError
+from unghost._sequences import batched
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.portable import Portable, portable
 from unghost.evaluation._protocols import Visit, Walk
@@ -28,8 +28,7 @@ def spread_visits(
     plans = {plan: plan.on(None) for plan in {arm.plan for arm in arms}}
     sent = [(a.name, plans[a.plan], a.scale, a.encoder is not explainer._encoder) for a in arms]
     job = _Job(portable(explainer), walk, sent, faithfulness_steps)
-    ids, size = walk.order(), max(1, min(_LARGEST_SHARD, walk.most // _FEWEST_SHARDS))
-    shards = (ids[start : start + size] for start in range(0, len(ids), size))
+    shards = batched(walk.order(), max(1, min(_LARGEST_SHARD, walk.most // _FEWEST_SHARDS)))
     results = _cluster.spread(job.start, shards, ray=ray, workers=workers, device=job.model.device)
     with closing(results):
         for visits in results:
@@ -62,12 +61,9 @@ class _Job:
 
 
 def _confirm(walk: Walk, visit: Visit[Scored]) -> None:
-    """A file that only the worker failed to read is the cluster's fault, not the dataset's."""
+    """Read again what the worker skipped."""
     own = walk.visit(visit.id, lambda sample, pairs: None)
     items = {each.item for each in own.skipped}
     for each in visit.skipped:
         if each.item not in items:
-            raise UnghostError(
-                f"A Ray worker cannot read {each.item}, though this process can ({each.reason}): "
-                "put the dataset where every node sees it at the same path."
-            )
+            raise _cluster.unreadable_there(each.item, each.reason)

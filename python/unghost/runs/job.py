@@ -4,8 +4,7 @@ import json
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 import unghost
 from unghost import _checks, _cluster
@@ -16,15 +15,16 @@ from unghost._progress import progress
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
-from unghost.attribution.plan import Plan, as_prompts
+from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.portable import portable
 from unghost.data.sources import Source, open_source
 from unghost.dictionary.mapping import Dictionary, to_json
 from unghost.dictionary.vocabulary import default_vocabulary
 from unghost.runs import manifest, shards
-from unghost.runs.folder import Run, is_run
+from unghost.runs.folder import Run
 from unghost.runs.lock import exclusive
-from unghost.runs.resume import Remainder, Task, readable, sweep
+from unghost.runs.resume import Remainder, Task, earlier_run, sweep
+from unghost.runs.spreading import spread_shards
 from unghost.runs.worker import Orders, Worker
 
 SKIPPED_FILE = "_skipped.csv"
@@ -100,7 +100,7 @@ class Job:
         """`load` is called once all that can be refused without the model has passed."""
         shared, every = _prompts(source, prompts)
         with exclusive(place) as check_lock:
-            stored = _earlier_run(place)
+            stored = earlier_run(place)
             left = Remainder(place, source, stored["root"] if stored else source.root)
             explainer = load()
             plan = explainer._plan(every, explainer._settings(options))
@@ -109,6 +109,7 @@ class Job:
                 manifest.require_same(place, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
             listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
+            check_lock()  # the model took its time
             sweep(place)
             if (current := (stored or asked) | listing) != stored:
                 manifest.write(place, current)
@@ -117,17 +118,15 @@ class Job:
             orders = Orders(source.root, len(shared), self.keep_maps, self.batch_size, at_once)
             tasks = left.tasks(self.shard_size or self._shard_size(plan, source, len(shared)))
             title = f"Images ({left.done:,} done earlier)" if left.done else "Images"
-            make = self._on_ray if self.ray else self._here
             with (
                 progress(title, len(left.items), show=bool(left.items), unit="images") as advance,
-                closing(make(explainer, plan, orders, tasks, advance)) as made,
+                closing(self._shards(explainer, plan, orders, tasks, advance)) as made,
             ):
                 for shard in made:
-                    check_lock()
-                    shards.commit(place, shard)
+                    shards.commit(place, shard, check_lock)
             return _finish(place)
 
-    def _here(
+    def _shards(
         self,
         explainer: Explainer,
         plan: Plan | DaamPlan,
@@ -135,45 +134,17 @@ class Job:
         tasks: Iterable[Task],
         advance: Callable[[int], None],
     ) -> Generator[shards.Shard]:
+        if self.ray:
+            model = portable(explainer)
+            return spread_shards(model, plan, orders, tasks, advance, self.ray, self.workers)
         worker = Worker(explainer._encoder, plan, orders)
         return (worker(task, advance) for task in tasks)
-
-    def _on_ray(
-        self,
-        explainer: Explainer,
-        plan: Plan | DaamPlan,
-        orders: Orders,
-        tasks: Iterable[Task],
-        advance: Callable[[int], None],
-    ) -> Generator[shards.Shard]:
-        """Actors send shards back, so a lost or orphaned one can never write to the folder."""
-        model = portable(explainer)
-        sent: dict[int, Task] = {}
-        start = partial(_start_actor, model.load, plan.on(None), orders)
-        noted = (sent.setdefault(task.number, task) for task in tasks)
-        how: dict[str, Any] = {"ray": self.ray, "workers": self.workers, "device": model.device}
-        with closing(_cluster.spread(start, noted, ordered=False, **how)) as made:
-            for shard in made:
-                items = sent.pop(shard.number).items
-                bad = {each.item: each.reason for each in shard.ledger.skipped}
-                if item := next(readable(orders.root, [i for i in items if i.id in bad]), None):
-                    raise UnghostError(
-                        f"A worker cannot read {item.id!r}, and this process can: give every node "
-                        f"the images at the same path. The worker said: {bad[item.id]}"
-                    )
-                yield shard
-                advance(len(items))
 
     def _shard_size(self, plan: Plan | DaamPlan, source: Source, shared: int) -> int:
         rows = shared + max(len(item.prompts) for item in source.items)
         maps = rows if self.keep_maps is None else min(rows, self.keep_maps)
         per_image = rows * _BYTES_A_ROW + maps * plan.map_cells * 2
         return max(1, min(_MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD // per_image))
-
-
-def _start_actor(load: Callable[[], Any], plan: Plan | DaamPlan, orders: Orders) -> Worker:
-    encoder = load()
-    return Worker(encoder, plan.on(encoder), orders)
 
 
 def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
@@ -186,20 +157,7 @@ def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[st
             "--prompts-file FILE, or a manifest with a prompt in every row."
         )
     shared = list(dict.fromkeys(shared))
-    return shared, as_prompts(dict.fromkeys([*shared, *own]))
-
-
-def _earlier_run(place: Place) -> manifest.Manifest | None:
-    """A run that finished no shard has nothing to lose, so other settings may replace it."""
-    tables = [name for name in place.names() if name.endswith(".parquet")]
-    if is_run(place):
-        stored = manifest.read(place)
-        return stored if tables else None
-    if tables or place.names(shards.MAPS_FOLDER):
-        raise UnghostError(
-            f"{place} holds other data, and no {manifest.FILE}: choose another --out."
-        )
-    return None
+    return shared, as_prompts(dict.fromkeys([*shared, *own]), MAX_RUN_PROMPTS)
 
 
 def _describe(explainer: Explainer, plan: Plan | DaamPlan, shared: int) -> manifest.Manifest:

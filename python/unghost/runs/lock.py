@@ -3,11 +3,15 @@
 import json
 import os
 import socket
+import sys
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 
 import filelock
 
@@ -23,31 +27,51 @@ _SETTLE_SECONDS = 0.5
 @contextmanager
 def exclusive(place: Place) -> Iterator[Callable[[], None]]:
     """Yield a check, for before each write, that the folder is still this process's."""
-    if (lock := _system_lock(place)) is None:
+    if place.folder is None or (lock := _system_lock(place.folder, place)) is None:
         with _Lease(place) as lease:
             yield lease.check
         return
     try:
-        yield lambda: None
+        yield partial(_require_same_file, lock.lock_file, os.stat(lock.lock_file), place)
     finally:
         lock.release()
 
 
-def _system_lock(place: Place) -> filelock.BaseFileLock | None:
-    if place.folder is None:
-        return None
-    lock = filelock.FileLock(make_folder(place.folder) / ".lock")
+def _system_lock(folder: Path, place: Place) -> filelock.BaseFileLock | None:
+    lock = filelock.FileLock(make_folder(folder) / ".lock")
     try:
+        if not _has_locks(folder):
+            return None
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise _taken(place) from None
-    except NotImplementedError:  # a network file system without locks
-        return None
     except OSError as error:
         raise UnghostError(
             f"Cannot write in {place} ({error.strerror}): make room or choose another --out."
         ) from error
     return lock
+
+
+def _has_locks(folder: Path) -> bool:
+    """Some network file systems have none. filelock's stand-in would outlive a lost machine."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            try:
+                fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                return False
+    return True
+
+
+def _require_same_file(path: str, locked: os.stat_result, place: Place) -> None:
+    """A lock does not stop `rm -r`, after which another run can lock the same path."""
+    if not (os.path.exists(path) and os.path.samestat(os.stat(path), locked)):
+        raise UnghostError(
+            f"{place} was moved or deleted during the run: repeat the command, with --out where "
+            "it is now."
+        )
 
 
 def _taken(place: Place, more: str = "") -> UnghostError:

@@ -1,21 +1,39 @@
 """What is left to do in a folder, cut into the shards that an unbroken run would have made."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
 from unghost._errors import UnghostError
 from unghost._places import Place
+from unghost._sequences import batched
 from unghost.data.sources import Item, Source, decode, readers
-from unghost.runs import shards
+from unghost.runs import manifest, shards
+from unghost.runs.folder import is_run
 
 _IMAGES_TO_RECOGNISE_A_MOVE = 8
+# Only names that a run writes: the folder may hold the user's files too.
+_LEFTOVER = re.compile(rf"(.*/)?\.[0-9a-f]{{32}}\.partial|{shards.MAPS_FOLDER}/part-\d{{6,}}\.npy")
 
 
 class Task(NamedTuple):
     number: int
     items: Sequence[Item]
+
+
+def earlier_run(place: Place) -> manifest.Manifest | None:
+    """A run that finished no shard has nothing to lose, so other settings may replace it."""
+    tables = [name for name in place.names() if name.endswith(".parquet")]
+    if is_run(place):
+        stored = manifest.read(place)
+        return stored if tables else None
+    if tables or place.names(shards.MAPS_FOLDER):
+        raise UnghostError(
+            f"{place} holds other data, and no {manifest.FILE}: choose another --out."
+        )
+    return None
 
 
 class Remainder:
@@ -46,8 +64,7 @@ class Remainder:
     def tasks(self, shard_size: int) -> Iterator[Task]:
         """Ray finishes shards out of order. The gaps that a kill leaves are filled first."""
         free = (number for number in count() if number not in self._finished)
-        for start in range(0, len(self.items), shard_size):
-            yield Task(next(free), self.items[start : start + shard_size])
+        return map(Task, free, batched(self.items, shard_size))
 
 
 def asked(item: Item) -> str:
@@ -70,8 +87,7 @@ def sweep(place: Place) -> None:
     kept = set(map(shards.maps_name, shards.finished(place)))
     maps = [f"{shards.MAPS_FOLDER}/{name}" for name in place.names(shards.MAPS_FOLDER)]
     for name in [*place.names(), *maps]:
-        unfinished = name.startswith(f"{shards.MAPS_FOLDER}/part-") and name not in kept
-        if unfinished or (name.endswith(".partial") and name.rpartition("/")[2][0] == "."):
+        if name not in kept and _LEFTOVER.fullmatch(name):
             place.remove(name)
 
 

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -93,10 +93,12 @@ def pack(
     return Shard(number, ledger, rows.getvalue(), stacked.getvalue())
 
 
-def commit(place: Place, shard: Shard) -> None:
+def commit(place: Place, shard: Shard, check_lock: Callable[[], None] = lambda: None) -> None:
+    check_lock()
     if place.exists(rows_name(shard.number)):
         raise UnghostError(f"Another process has written shard {shard.number} of {place}: stop it.")
     place.write(maps_name(shard.number), shard.maps_file)
+    check_lock()  # a writer that took over meanwhile has swept those maps away
     place.write(rows_name(shard.number), shard.rows_file)
 
 

@@ -8,10 +8,12 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
+from unghost._sequences import batched
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.plan import Plan, Rows
 from unghost.attribution.portable import Encoder
 from unghost.attribution.views import Camera
+from unghost.data.datasets import Skipped
 from unghost.data.labels import readable
 from unghost.data.sources import Item
 from unghost.runs import shards
@@ -52,11 +54,10 @@ class Worker:
         columns = self._columns(task.number, results) if results else {}
         return shards.pack(task.number, ledger, columns, [each.maps for _, each in results])
 
-    def _batches(self, items: Sequence[Item]) -> Iterator[list]:
+    def _batches(self, items: Sequence[Item]) -> Iterator[list[Decoded | Skipped]]:
         size = self._orders.batch_size
         with closing(feed(self._camera, self._orders.root, items, 2 * size)) as fed:
-            for start in range(0, len(items), size):
-                yield [next(fed) for _ in items[start : start + size]]
+            yield from batched(fed, size)
 
     def _measure(self, batch: Sequence[Decoded]) -> list[tuple[Item, Measured]]:
         scenes = self._camera.encode([each.shot for each in batch]) if batch else []
@@ -74,8 +75,7 @@ class Worker:
     def _chunks(self, item: Item) -> list[Rows]:
         shared, step = self._orders.shared, self._orders.prompts_at_once
         if own := self._own_rows(item):
-            rows = [*range(shared), *own]
-            return [rows[start : start + step] for start in range(0, len(rows), step)]
+            return list(batched([*range(shared), *own], step))
         return [slice(start, min(start + step, shared)) for start in range(0, shared, step)]
 
     def _columns(self, number: int, results: list[tuple[Item, Measured]]) -> dict[str, pa.Array]:
