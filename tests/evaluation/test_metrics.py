@@ -12,6 +12,7 @@ HEATS = {
     "on the thresholds": lambda rng, size: rng.integers(0, 51, size) / 50,
     "mostly dark": lambda rng, size: rng.random(size) * (rng.random(size) < 0.2),
     "too faint for 1 - h": lambda rng, size: rng.random(size) * 1e-9,
+    "rounded past 1": lambda rng, size: np.minimum(2 * rng.random(size), 1 + 2**-23),
     "dark": lambda rng, size: np.zeros(size),
 }
 

@@ -20,7 +20,7 @@ class RankedMap:
     """A map's values inside and outside a mask, sorted once for every metric that needs it."""
 
     def __init__(self, heat: np.ndarray, mask: np.ndarray) -> None:
-        """Both are flat, with ignored pixels taken out."""
+        """Both are flat, with ignored pixels taken out. `heat` is float32, in 0..1."""
         self.inside, self.outside = np.sort(heat[mask]), np.sort(heat[~mask])
         self.mean = float(heat.mean(dtype=np.float64))
         # A flat map has no peak, and so points nowhere.
@@ -38,11 +38,16 @@ class RankedMap:
     @cached_property
     def average_precision(self) -> float:
         """Of the scores [1 - h, h] against the one-hot mask, flattened."""
-        right = _merged(self.inside, 1 - self.outside[::-1])
-        wrong = _merged(self.outside, 1 - self.inside[::-1])
-        firsts = np.flatnonzero(np.diff(right, prepend=-np.inf))  # of each run of tied scores
-        true, false = len(right) - firsts, len(wrong) - wrong.searchsorted(right[firsts])
-        return float(np.average(true / (true + false), weights=np.diff(firsts, append=len(right))))
+        # Floats that are not negative sort as their bits do. Shifted, those leave a bit to mark
+        # the wrong scores, so one merge ranks them all, and a tied right score comes first.
+        right = [_bits(self.inside), _bits(1 - self.outside[::-1])]
+        wrong = [_bits(self.outside) | 1, _bits(1 - self.inside[::-1]) | 1]
+        ranked = _merged(*right, *wrong)
+        places = np.flatnonzero((ranked & 1) == 0)
+        scores, count = ranked[places], len(places)
+        firsts = np.flatnonzero(np.append(True, scores[1:] != scores[:-1]))  # of each tied run
+        precisions = (count - firsts) / (len(ranked) - places[firsts])
+        return float((precisions * np.diff(firsts, append=count)).sum() / count)
 
 
 def paired_auroc(positive: RankedMap, negative: RankedMap) -> float:
@@ -67,5 +72,12 @@ def score_pair(positive: RankedMap, negative: RankedMap, threshold: float) -> np
     return pair
 
 
+def _bits(scores: np.ndarray) -> np.ndarray:
+    return scores.view(np.uint32) << 1
+
+
 def _merged(*parts: np.ndarray) -> np.ndarray:
-    return np.sort(np.concatenate(parts))
+    """The parts are sorted, and the stable sort finds such runs and only merges them."""
+    merged = np.concatenate(parts)
+    merged.sort(kind="stable")
+    return merged

@@ -60,23 +60,30 @@ class Scorer:
             perturber = None
             if self._steps and isinstance(encoder, DualEncoder):
                 perturber = Perturber(encoder, sample.image, self._steps)
+            evidence: dict[object, Tensor | None] = {}
             for plan, columns in plans.items():
-                self._score_plan(sample, scene, perturber, plan, columns, scored)
+                # Neither OSP nor the method moves it, and `tune` has dozens of plans.
+                if (causes := (plan.layout, plan.settings.template)) not in evidence:
+                    evidence[causes] = plan.evidence(scene, self._rows(pairs))
+                self._score_plan(sample, scene, evidence[causes], perturber, plan, columns, scored)
         return scored
+
+    def _rows(self, pairs: Sequence[Pair]) -> list[int]:
+        return [self._row[name] for name in _names(pairs)]
 
     def _score_plan(
         self,
         sample: Sample,
         scene: Scene,
+        evidence: Tensor | None,
         perturber: Perturber | None,
         plan: AnyPlan,
         columns: list[int],
         scored: Scored,
     ) -> None:
         pairs, scores, cut = scored.pairs, scored.scores, plan.settings.cut
-        names = list(dict.fromkeys(n for pair in pairs for n in (pair.positive, pair.negative)))
-        rows = [self._row[name] for name in names]
-        raw, evidence = plan.maps(scene, rows), plan.evidence(scene, rows)
+        names, rows = _names(pairs), self._rows(pairs)
+        raw = plan.maps(scene, rows)
         gate = None if evidence is None else presence(evidence)
         for column in columns:
             arm = self.arms[column]
@@ -96,6 +103,10 @@ class Scorer:
                 if positive not in areas:
                     areas[positive] = perturber.areas(raw[positive], plan.targets[rows[positive]])
                 scores["insertion"][i, columns], scores["deletion"][i, columns] = areas[positive]
+
+
+def _names(pairs: Sequence[Pair]) -> list[str]:
+    return list(dict.fromkeys(name for pair in pairs for name in (pair.positive, pair.negative)))
 
 
 def score_maps(
