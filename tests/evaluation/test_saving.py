@@ -1,5 +1,7 @@
 import json
+import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 from support.slow_metrics import InMemory, samples_of
 from support.tiny_datasets import write_coco
+from unghost import UnghostError
 from unghost.evaluation import _maps, evaluate, open_dataset
 
 QUICK = {"protocols": "absent", "scale": "minmax", "tiles": 1}
@@ -60,3 +63,10 @@ def test_a_users_own_dataset_with_ids_that_are_not_utf8(explainer, coco, tmp_pat
     assert result.to_dict()["source"] is None
     rows = pq.read_table(tmp_path / "maps.parquet").to_pylist()
     assert {(r["image"], r["arm"]) for r in rows} == {(f"caf\\udce9 {i}", "plain") for i in (0, 1)}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_temporary_disk_is_one_line(explainer, coco, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "wb"))
+    with pytest.raises(UnghostError, match=r"No space left.*TMPDIR"):
+        evaluate(explainer, coco, **QUICK)

@@ -1,8 +1,5 @@
 """The maps that a report overlays on an evaluation's images."""
 
-import os
-import tempfile
-import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +10,7 @@ from torch import Tensor
 
 from unghost._files import replacing
 from unghost.data.datasets import Sample
+from unghost.evaluation._records import Records
 
 SCHEMA = pa.schema(
     [
@@ -54,13 +52,10 @@ class MapSpool:
     """Rows of `SCHEMA` in a temporary file."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._records = Records()
 
     def append(self, rows: Sequence[MapRow]) -> None:
-        content = pa.RecordBatch.from_pylist(rows, SCHEMA).serialize()
-        self._file.seek(0, os.SEEK_END)
-        self._file.write(len(content).to_bytes(8) + content.to_pybytes())
+        self._records.append(pa.RecordBatch.from_pylist(rows, SCHEMA).serialize().to_pybytes())
 
     def save(self, path: Path) -> None:
         with (
@@ -72,11 +67,10 @@ class MapSpool:
                 writer.write_table(pa.Table.from_batches(group, SCHEMA))
 
     def _groups(self) -> Iterator[list[pa.RecordBatch]]:
-        self._file.seek(0)
         group, held = [], 0
-        while size := int.from_bytes(self._file.read(8)):
-            group.append(pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), SCHEMA))
-            held += size
+        for record in self._records:
+            group.append(pa.ipc.read_record_batch(pa.py_buffer(record), SCHEMA))
+            held += len(record)
             if held >= _GROUP_BYTES:
                 yield group
                 group, held = [], 0

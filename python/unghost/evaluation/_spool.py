@@ -1,9 +1,6 @@
-"""Per-image scores in a temporary file, so that memory does not grow with the dataset."""
+"""Each image's scores, kept on disk until the thresholds are known."""
 
 import json
-import os
-import tempfile
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
@@ -11,29 +8,23 @@ import numpy as np
 
 from unghost.evaluation._pair_scores import PAIR
 from unghost.evaluation._protocols import Pair
+from unghost.evaluation._records import Records
 
 
 class Spool:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._records = Records()
 
     def append(self, image_id: str, pairs: Sequence[Pair], scores: np.ndarray) -> None:
-        header = json.dumps([image_id, [astuple(pair) for pair in pairs], scores.nbytes])
-        self._file.seek(0, os.SEEK_END)
-        self._file.write(header.encode() + b"\n" + scores.tobytes())
-
-    def __iter__(self) -> Iterator[tuple[str, list[Pair], np.ndarray]]:
-        self._file.seek(0)
-        while header := self._file.readline():
-            image_id, pairs, size = json.loads(header)
-            scores = np.frombuffer(self._file.read(size), PAIR).reshape(len(pairs), -1)
-            position = self._file.tell()  # another reader may move it before we resume
-            yield image_id, [Pair(*pair) for pair in pairs], scores
-            self._file.seek(position)
+        header = json.dumps([image_id, [astuple(pair) for pair in pairs]])
+        self._records.append(header.encode() + b"\n" + scores.tobytes())
 
     def under(self, protocol: str) -> Iterator[tuple[str, list[Pair], np.ndarray]]:
         """Only the pairs of one protocol, and only the images that have any."""
-        for image_id, pairs, scores in self:
+        for record in self._records:
+            header, _, data = record.partition(b"\n")
+            image_id, listed = json.loads(header)
+            pairs = [Pair(*pair) for pair in listed]
+            scores = np.frombuffer(data, PAIR).reshape(len(pairs), -1)
             if kept := [i for i, pair in enumerate(pairs) if pair.protocol == protocol]:
                 yield image_id, [pairs[i] for i in kept], scores[kept]
