@@ -1,5 +1,6 @@
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ from support.scripted_lvlm import (
 )
 from support.tiny_lvlms import BUILDERS
 from unghost import UnghostError, UnghostWarning, concepts
-from unghost.concepts import _prompts
+from unghost.concepts import _photos, _prompts
+from unghost.concepts._work import open_work
+from unghost.data.images import digest
 
 
 def counts(made):
@@ -149,6 +152,18 @@ def test_only_added_and_edited_images_are_looked_at(tmp_path):
     made = concepts.discover(folder, model, concepts=NAMES, work=tmp_path)
     assert counts(made) == {"cat": (4, 38), "dog": (6, 36), "bus": (8, 34)}
     assert len(model.looked) == 12
+
+
+def test_files_are_noted_in_batches_and_not_decoded_again(scenes, monkeypatch):
+    monkeypatch.setattr(_photos, "_FILES_A_COMMIT", 4)
+    listed, statements = _photos.sources(scenes), []
+    with open_work(None) as work:
+        work._connection.set_trace_callback(statements.append)
+        photos, _ = _photos.survey(listed, work)
+        assert statements.count("COMMIT") == 2
+        again, _ = _photos.survey([replace(each, load=None) for each in listed], work)
+    expected = [digest(scene(i, *pair)) for i, pair in enumerate(PAIRS)]
+    assert [photo.digest for photo in photos] == [photo.digest for photo in again] == expected
 
 
 def test_damaged_work_is_named(scenes, tmp_path):

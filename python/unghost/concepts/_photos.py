@@ -1,7 +1,8 @@
 """The user's images: named, told apart by their pixels, and read only when needed."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,12 +12,14 @@ from PIL import Image
 
 from unghost._errors import UnghostError
 from unghost._progress import progress
+from unghost._sequences import batched
 from unghost.concepts._work import Work, key
 from unghost.data.collections import find_images
 from unghost.data.datasets import Skipped
 from unghost.data.images import ImageLike, digest, load_image
 
 ImagesLike = str | os.PathLike[str] | Iterable[ImageLike]
+_FILES_A_COMMIT, _MOST_THREADS = 128, 16
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,13 @@ def survey(listed: Sequence[Source], work: Work) -> tuple[list[Photo], list[Skip
     photos: dict[str, Photo] = {}
     skipped = []
     with progress("Reading images", len(listed), show=len(listed) > 200) as advance:
-        for source in listed:
-            try:
-                photo = Photo(source.name, source.load, _digest(source, work))
-            except UnghostError as error:
-                skipped.append(Skipped(source.name, str(error)))
+        for source, found in zip(listed, _digests(listed, work), strict=True):
+            if isinstance(found, UnghostError):
+                skipped.append(Skipped(source.name, str(found)))
+            elif found in photos:
+                skipped.append(Skipped(source.name, f"It is a copy of {photos[found].name}."))
             else:
-                if (first := photos.setdefault(photo.digest, photo)) is not photo:
-                    skipped.append(Skipped(source.name, f"It is a copy of {first.name}."))
+                photos[found] = Photo(source.name, source.load, found)
             advance(1)
     if not photos:
         raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
@@ -72,11 +74,27 @@ def shuffled(photos: Iterable[Photo], seed: int) -> list[Photo]:
     return sorted(photos, key=lambda photo: key(seed, photo.digest))
 
 
-def _digest(source: Source, work: Work) -> str:
+def _digests(listed: Sequence[Source], work: Work) -> Iterator[str | UnghostError]:
+    """A file is decoded once ever: in threads, and noted a batch at a time, as commits are slow."""
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        for batch in batched(listed, _FILES_A_COMMIT):
+            stamps = list(map(_stamp, batch))
+            new = {s: each for s, each in zip(stamps, batch, strict=True) if s and s not in work}
+            read = dict(zip(new, pool.map(_digest, new.values()), strict=True))
+            work.put((stamp, found, b"") for stamp, found in read.items() if isinstance(found, str))
+            for source, stamp in zip(batch, stamps, strict=True):
+                yield _digest(source) if stamp is None else read.get(stamp) or work[stamp][0]
+
+
+def _stamp(source: Source) -> bytes | None:
     if source.path is None or not os.path.isfile(source.path):
-        return digest(source.load())
+        return None
     stat = os.stat(source.path)
-    stamp = key("file", os.path.abspath(source.path), stat.st_size, stat.st_mtime_ns)
-    if stamp not in work:
-        work.put([(stamp, digest(source.load()), b"")])
-    return str(work[stamp][0])
+    return key("file", os.path.abspath(source.path), stat.st_size, stat.st_mtime_ns)
+
+
+def _digest(source: Source) -> str | UnghostError:
+    try:
+        return digest(source.load())
+    except UnghostError as error:
+        return error
