@@ -4,11 +4,13 @@ from contextlib import closing
 import pytest
 import torch
 
+from support import pickling_crew
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
-from support.tiny_lvlms import BUILDERS
 from unghost import UnghostError, concepts
 from unghost.concepts import _model
 from unghost.concepts._work import FILE, Work
+
+any_cluster = pickling_crew.any_cluster
 
 
 def stored(folder):
@@ -16,8 +18,8 @@ def stored(folder):
         return connection.execute("SELECT * FROM results ORDER BY key").fetchall()
 
 
-def test_a_job_that_loses_a_node_equals_one_without_ray(scenes, ray_cluster, tmp_path, monkeypatch):
-    options = {"batch_size": 2, "ray": ray_cluster.address, "work": tmp_path / "ray"}
+def test_a_job_that_loses_a_node_equals_one_without_ray(scenes, any_cluster, tmp_path, monkeypatch):
+    options = {"batch_size": 2, "ray": any_cluster.address, "work": tmp_path / "ray"}
     alone = concepts.discover(scenes, ScriptedLVLM(), batch_size=2, work=tmp_path / "alone")
     model, put = ScriptedLVLM(), Work.put
 
@@ -28,20 +30,20 @@ def test_a_job_that_loses_a_node_equals_one_without_ray(scenes, ray_cluster, tmp
             lose()
 
     monkeypatch.setattr(Work, "put", put_and_lose)
-    with ray_cluster.lose_worker() as lose:
+    with any_cluster.lose_worker() as lose:
         spread = concepts.discover(scenes, model, **options)
     assert spread.to_dict() == alone.to_dict()
     assert torch.equal(spread.vectors, alone.vectors)
     assert stored(tmp_path / "ray") == stored(tmp_path / "alone")
     assert model.calls == 0
-    # With nothing left to ask, no cluster is needed.
+    monkeypatch.undo()  # with nothing left to ask, no cluster is needed
     resumed = concepts.discover(scenes, model, **options | {"ray": "127.0.0.1:1"})
     assert resumed.to_dict() == alone.to_dict()
 
 
-def test_a_worker_with_other_weights_is_refused(ray_cluster, tmp_path, monkeypatch):
-    BUILDERS["smolvlm"](tmp_path / "model")
-    monkeypatch.setattr(_model, "load_lvlm", lambda *_, **__: ScriptedLVLM())
-    monkeypatch.chdir(tmp_path)
+def test_a_worker_with_other_weights_is_refused(monkeypatch):
+    loaded = iter([ScriptedLVLM("the driver's"), ScriptedLVLM("model")])
+    monkeypatch.setattr(_model, "load_lvlm", lambda *_, **__: next(loaded))
+    cluster = pickling_crew.NoCluster(monkeypatch)
     with pytest.raises(UnghostError, match="A worker's model has other weights"):
-        concepts.discover([scene(0)], "model", concepts=NAMES, ray=ray_cluster.address, workers=1)
+        concepts.discover([scene(0)], "model", concepts=NAMES, ray=cluster.address)

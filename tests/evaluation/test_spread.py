@@ -5,12 +5,15 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from support import pickling_crew
 from support.slow_metrics import InMemory, samples_of
 from support.tiny_datasets import write_coco
 from unghost import UnghostError
 from unghost.data.datasets import Skipped
 from unghost.evaluation import _spread, evaluate
 from unghost.evaluation._spool import Spool
+
+any_cluster = pickling_crew.any_cluster
 
 
 def leaves(content):
@@ -27,7 +30,9 @@ def assert_same(actual, expected):
     assert leaves(actual) == near
 
 
-def test_losing_a_worker_changes_nothing(explainer, ray_cluster, tmp_path, monkeypatch):
+def test_spreading_and_losing_a_worker_change_nothing(
+    explainer, any_cluster, tmp_path, monkeypatch
+):
     folder = write_coco(tmp_path, images=30)
     for broken in sorted(folder.glob("images/*"))[::4]:
         broken.write_text("no image")
@@ -39,7 +44,7 @@ def test_losing_a_worker_changes_nothing(explainer, ray_cluster, tmp_path, monke
 
     monkeypatch.setattr(_spread, "_FEWEST_SHARDS", 3)  # three images each
     append, received = Spool.append, []
-    with ray_cluster.lose_worker() as kill:
+    with any_cluster.lose_worker() as kill:
 
         def appending(self, *scored):
             received.append(append(self, *scored))
@@ -47,16 +52,16 @@ def test_losing_a_worker_changes_nothing(explainer, ray_cluster, tmp_path, monke
                 kill()
 
         monkeypatch.setattr(Spool, "append", appending)
-        spread = evaluate(explainer, folder, ray=ray_cluster.address, workers=2, **arguments)
+        spread = evaluate(explainer, folder, ray=any_cluster.address, workers=2, **arguments)
     assert_same(spread.to_dict(), alone.to_dict())
     assert_same(list(spread.rows()), list(alone.rows()))
 
 
-def test_the_command_spreads_a_named_model(run_cli, model_folder, ray_cluster):
+def test_the_command_spreads_a_named_model(run_cli, model_folder, any_cluster):
     command = ["evaluate", write_coco("set", images=4), "--model", model_folder, "--json"]
     command += ["--protocol", "absent", "--scale", "minmax"]
     alone = run_cli(*command, "--out", "alone")
-    spread = run_cli(*command, "--out", "spread", "--ray", ray_cluster.address, "--workers", 1)
+    spread = run_cli(*command, "--out", "spread", "--ray", any_cluster.address, "--workers", 1)
     assert_same(json.loads(spread.out), json.loads(alone.out))
     maps = [pq.read_table(Path(out, "maps.parquet")).drop("grid") for out in ("spread", "alone")]
     assert_same(*(table.to_pylist() for table in maps))
