@@ -12,14 +12,17 @@ import pytest
 from PIL import Image
 
 import unghost
+from support import pickling_crew
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, write_scenes
 from support.tiny_lvlms import BUILDERS
 from support.tiny_scorers import save_tiny_bert
-from unghost.concepts import _model
+from unghost._places import Place
+from unghost.concepts import _alignment, _discover, _model
 from unghost.models.lvlm import load_lvlm
 
 DISCOVER = ("discover", "images", "--model", "scripted", "--out", "out")
 HOSTILE = ("=cmd|x", "../../<script>b", r"$\nope{$ *c*")
+any_cluster = pickling_crew.any_cluster
 
 
 @pytest.fixture
@@ -85,13 +88,13 @@ def test_a_url_holds_the_dictionary_and_the_work_stays_here(run, tmp_path, monke
     assert json.loads(run(*discover).out) == content
 
 
-def test_discover_on_ray(run, ray_cluster, monkeypatch):
+def test_discover_on_ray(run, any_cluster, monkeypatch):
     monkeypatch.setattr(_model, "load_lvlm", load_lvlm)
     BUILDERS["smolvlm"](Path("model"))
     flags = ("discover", "images", "--model", "model", "-c", "cat", "--crops-per-image", 1)
     # Random weights find no concept, but leave their residuals in the work file.
     alone = run(*flags, "--batch-size", 2, "--out", "alone")
-    spread = run(*flags, "--batch-size", 2, "--out", "ray", "--ray", ray_cluster.address)
+    spread = run(*flags, "--batch-size", 2, "--out", "ray", "--ray", any_cluster.address)
     assert (spread.status, spread.out) == (alone.status, alone.out)
     residuals = []
     for name in ("alone", "ray"):
@@ -102,14 +105,16 @@ def test_discover_on_ray(run, ray_cluster, monkeypatch):
     np.testing.assert_allclose(*residuals, atol=1e-5)
 
 
-def test_evaluate_compares_and_keeps_the_dictionaries(run, judges):
+@pytest.mark.parametrize("out", ["out", "memory://compared"])
+def test_evaluate_compares_and_keeps_the_dictionaries(run, judges, out):
     write_classes("classes")
-    flags = ("--model", "scripted", "--decomposer", "semi-nmf", "--out", "out", "--json")
-    content = json.loads(run("evaluate", "classes", *flags, *judges).out)
-    assert content == json.loads(Path("out/evaluation.json").read_text())
+    flags = ("--model", "scripted", "--decomposer", "semi-nmf", "--out", out, "--json")
+    content, place = json.loads(run("evaluate", "classes", *flags, *judges).out), Place(out)
+    assert content == json.loads(place.read("evaluation.json"))
     assert [each["top1"]["image"]["mean"] for each in content["results"]] == [1, 1]
-    kept = sorted(path.parent.name for path in Path("out").glob("dictionaries/*/concepts.json"))
+    kept = place.names("dictionaries")
     assert kept == ["cgdl_semi-nmf_yes-no", "cox-lmm_semi-nmf"]
+    assert all(place.exists(f"dictionaries/{name}/concepts.json") for name in kept)
 
 
 def test_hostile_names_stay_text(run, judges):
@@ -160,6 +165,29 @@ def test_a_mistake_gives_one_line_and_changes_no_file(run, arguments, cause):
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert cause in done.err
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("discover", "images", "--crops", "sam", "--dtype", "half"), "half"),
+        (("explain", "out", "nowhere.png"), "nowhere.png"),
+        (("explain", "out", "--text", "a", "--max-tokens", 0), "max_tokens"),
+        (("evaluate", "classes", "--dictionary", "out", "--limit", 0), "limit"),
+        (("evaluate", "classes", "--dictionary", "out", "--dtype", "half"), "half"),
+        (("evaluate", "classes", "--batch-size", 0), "batch_size"),
+        (("evaluate", "classes", "--dtype", "half"), "half"),
+        (("evaluate", "classes", "--work", "memory://work"), "cannot be at a URL"),
+    ],
+)
+def test_mistakes_are_named_before_any_model_loads(run, arguments, cause, monkeypatch):
+    run(*DISCOVER)
+    write_classes("classes")
+    monkeypatch.delattr(_model, "load_lvlm")
+    monkeypatch.delattr(_alignment, "load_encoder")
+    monkeypatch.delattr(_discover, "load_segmenter")
+    done = run(*arguments, "--model", "scripted")
+    assert (done.status, cause in done.err) == (2, True)
 
 
 def test_help_does_not_import_torch():

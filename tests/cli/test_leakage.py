@@ -9,6 +9,7 @@ from PIL import Image
 import unghost
 from support.tiny_datasets import write_coco
 from unghost import evaluation
+from unghost._places import Place
 
 IMAGE = "data/images/0000.png"
 TEXT, SOURCES, STUDY = ["-p", "a", "-p", "b"], ["--image", IMAGE, "-p", "a"], ["--dataset", "data"]
@@ -107,12 +108,19 @@ def test_nothing_is_overwritten(leakage, flags, earlier):
         (["--image", "nowhere.png", "-p", "cat"], "nowhere.png"),
         ([*STUDY, "-p", "cat"], "its own images and labels"),
         (["--dataset", "nowhere"], "nowhere"),
+        ([*STUDY, "--negatives", 0], "negatives"),
+        ([*STUDY, "--method", "cam", "--method", "legard"], "legrad"),
     ],
 )
-def test_a_mistake_is_one_line(leakage, flags, message):
-    done = leakage(*flags)
-    assert (done.status, done.out) == (2, "")
-    *progress, line = done.err.splitlines()
-    assert all(each.startswith(("Loading", "Encoding", "Images")) for each in progress if each)
-    assert line.startswith("error: ")
-    assert message in line
+def test_a_mistake_is_one_line_before_the_model_loads(leakage, flags, message):
+    done = leakage(*flags, "--model", "./absent")
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert done.err.startswith("error: ")
+    assert message in done.err
+
+
+def test_a_url_is_not_taken_for_a_folder(leakage, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    printed = json.loads(leakage(*TEXT, "--out", url, "--json").out)
+    assert json.loads(Place(url).read("leakage.json")) == printed
+    assert [path.name for path in Path().iterdir()] == ["data"]

@@ -1,9 +1,8 @@
 """`unghost concepts`: discover, explain, evaluate and distractors."""
 
 import posixpath
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -11,62 +10,12 @@ from typer import Argument, Option
 from unghost._errors import UnghostError
 from unghost._files import require_new, write_atomically
 from unghost._places import Place
+from unghost.cli.concept_flags import ChatModelFlags, DiscoveryFlags, RunFlags, only_given
 from unghost.cli.options import JsonFlag, RayFlags, with_flag_groups
 from unghost.cli.printing import note, print_json, print_line, print_table
 
-if TYPE_CHECKING:
-    from unghost.concepts import ConceptDictionary
-
 app = typer.Typer(rich_markup_mode=None, help="Find the concepts in a chat model, and use them.")
 FolderArgument = Annotated[str, Argument(help="A folder or URL that `concepts discover` wrote.")]
-
-
-@dataclass
-class ChatModelFlags:
-    model: Annotated[
-        str | None,
-        Option(
-            help="A hub name or a folder. By default the dictionary's, or Qwen2-VL-2B-Instruct."
-        ),
-    ] = None
-    device: Annotated[str | None, Option(help="The device, if not the best: cpu or cuda.")] = None
-    dtype: Annotated[str | None, Option(help="By default, bfloat16 on CUDA, else float32.")] = None
-    allow_pickle: Annotated[bool, Option("--allow-pickle", help="Trust pickled weights.")] = False
-
-    def open(self, folder: str) -> "ConceptDictionary":
-        from unghost import concepts
-
-        return concepts.load(folder, **vars(self))
-
-
-@dataclass
-class DiscoveryFlags:
-    concept: Annotated[
-        list[str] | None, Option("--concept", "-c", help="A concept to look for. Repeat for more.")
-    ] = None
-    concepts_file: Annotated[Path | None, Option(help="Concepts as text, CSV or JSON.")] = None
-    max_concepts: Annotated[int | None, Option(help="Keep this many, if none are given.")] = None
-    crops: Annotated[str | None, Option(help="grid (the default) or sam.")] = None
-    sam: Annotated[str | None, Option(help="A SAM name, folder or checkpoint file.")] = None
-    crops_per_image: Annotated[int | None, Option(help="At most: 12, or 6 with SAM.")] = None
-    max_crops: Annotated[int | None, Option(help="The most in a concept's bag (1600).")] = None
-    l1: Annotated[float | None, Option(help="The penalty, as a share of the norm (0.1).")] = None
-    work: Annotated[str | None, Option(help="Keep the stages here, and not in --out.")] = None
-
-    def arguments(self, out: Path) -> dict[str, Any]:
-        from unghost.data.words import read_words
-
-        given = _given(vars(self) | {"concept": None, "concepts_file": None})
-        if self.concept or self.concepts_file:
-            listed = read_words(self.concepts_file) if self.concepts_file else []
-            given["concepts"] = (self.concept or []) + listed
-        return {"work": out} | given
-
-
-@dataclass
-class RunFlags:
-    batch_size: Annotated[int | None, Option(help="Images or crops at a time (8).")] = None
-    seed: Annotated[int | None, Option(help="For every random draw.")] = None
 
 
 @app.command()
@@ -89,7 +38,6 @@ def discover(
     """Find concept vectors in a folder of images, and write an atlas of them."""
     from unghost import concepts
     from unghost.concepts._dictionary import ATLAS_FILE, FILES
-    from unghost.concepts._work import work_folder_for
 
     place = Place(out)
     place.require_new(FILES)
@@ -99,9 +47,9 @@ def discover(
         pipeline=pipeline,
         decomposer=decomposer,
         atoms=atoms,
-        **discovery.arguments(work_folder_for(place)),
+        **discovery.arguments(place),
         **cluster.arguments(),
-        **_given(vars(model) | vars(run)),
+        **only_given(vars(model) | vars(run)),
     )
     found.save(out)
     content = found.to_dict()
@@ -176,37 +124,39 @@ def evaluate(
     bert_model: Annotated[str | None, Option(help="For BERTScore; RoBERTa base.")] = None,
     limit: Annotated[int | None, Option(help="Measure on this many images.")] = None,
     out: Annotated[
-        Path, Option(help="The folder to write to. A stopped job resumes there.")
-    ] = Path("unghost-concept-evaluation"),
+        str, Option(help="The folder or URL to write to. A stopped job resumes.")
+    ] = "unghost-concept-evaluation",
     as_json: JsonFlag = False,
 ) -> None:
     """Compare CGDL with its baselines on labelled images, or measure saved dictionaries."""
     from unghost import concepts
     from unghost.concepts._cases import opened
-    from unghost.concepts._evaluation import files_in
+    from unghost.concepts._evaluation import FILES
 
-    labelled = opened(dataset, images=images, split=split)
-    require_new(*files_in(out))
-    shared = _given(vars(run) | dict(clip_model=clip_model, bert_model=bert_model, limit=limit))
+    labelled, place = opened(dataset, images=images, split=split), Place(out)
+    place.require_new(FILES)
+    shared = only_given(vars(run) | dict(clip_model=clip_model, bert_model=bert_model, limit=limit))
     lists: dict[str, Any] = {"pipelines": pipeline, "decomposers": decomposer, "prompts": prompt}
-    variants = _given(lists | {"train": train, "test_share": test_share})
+    variants = only_given(lists | {"train": train, "test_share": test_share})
     if dictionary:
         if variants or discovery != DiscoveryFlags():
             raise UnghostError("--dictionary discovers nothing: drop the flags of discovery.")
         listed = [model.open(dictionary[0]), *map(concepts.load, dictionary[1:])]
         result = concepts.evaluate(listed, labelled, **shared)
     else:
-        arguments = discovery.arguments(out) | _given(vars(model))
+        arguments = discovery.arguments(place) | only_given(vars(model))
         result = concepts.compare(labelled, **variants, **shared, **arguments)
-        for each, found in zip(result.to_dict()["results"], result.dictionaries, strict=True):
-            found.save(out / "dictionaries" / each["title"].replace(", ", "_"), overwrite=True)
+        names = [each["title"].replace(", ", "_") for each in result.to_dict()["results"]]
+        with place.staged() as folder:
+            for name, found in zip(names, result.dictionaries, strict=True):
+                found.save(folder / "dictionaries" / name, overwrite=True)
     result.save(out)
     if as_json:
         print_json(result.to_dict())
     else:
         for line in result.table().splitlines():
             print_line(line)
-    note(f"Wrote the table, JSON, rows and curves to {out}")
+    note(f"Wrote the table, JSON, rows and curves to {place}")
 
 
 @app.command()
@@ -220,10 +170,6 @@ def distractors(
     made.save(out)
     print_table(("concept", "distractors"), [(name, ", ".join(made[name][:8])) for name in made])
     note(f"Wrote {out}. Use it: unghost explain IMAGE -p PROMPT --dictionary {out}")
-
-
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _first_crop(crops: list[dict[str, Any]]) -> str:

@@ -24,6 +24,7 @@ from unghost.cli.options import (
 from unghost.cli.printing import note, print_json, print_line, print_table
 
 if TYPE_CHECKING:
+    from unghost.attribution.options import Options
     from unghost.evaluation import Evaluation
 
 DatasetArgument = Annotated[Path, Argument(help="A labelled dataset: a file or a folder.")]
@@ -58,8 +59,7 @@ def evaluate(
     from unghost.evaluation._deferred import DeferredExplainer
     from unghost.evaluation._protocols import PROTOCOLS
 
-    checked = [maps.options(each) for each in method] if method else [maps.options()]
-    options, opened = checked[0] | {"method": None}, layout.open(dataset)
+    options, opened = options_for_each(maps, method), layout.open(dataset)
     _claim(out)
     result = evaluation.evaluate(
         DeferredExplainer(model.load),
@@ -140,6 +140,12 @@ def tune(
         for line in account(content):
             print_line(line)
     note(f"Wrote {out}. These gains are optimistic: measure with unghost evaluate --preset {out}")
+
+
+def options_for_each(maps: MapFlags, methods: list[str] | None) -> "Options":
+    """The options that several methods share, checked against every one."""
+    checked = [maps.options(each) for each in methods] if methods else [maps.options()]
+    return checked[0] | {"method": None}
 
 
 def _cell(value: float | None) -> str:

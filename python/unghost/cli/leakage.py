@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from unghost._errors import UnghostError
-from unghost._files import make_folder, require_new
+from unghost._places import Place
 from unghost._text import account
+from unghost.cli.evaluate import options_for_each
 from unghost.cli.options import (
     DatasetFlags,
     JsonFlag,
@@ -34,22 +35,23 @@ def leakage(
     dataset: Annotated[Path | None, Option(help="Correlate cosines with measured ghosts.")] = None,
     image: Annotated[Path | None, Option(help="Split one prompt's map by distractor.")] = None,
     method: MethodsFlag = None,
-    out: Annotated[Path, Option(help="The folder to write to.")] = Path("unghost-leakage"),
+    out: Annotated[str, Option(help="The folder or URL to write to.")] = "unghost-leakage",
     as_json: JsonFlag = False,
 ) -> None:
     """Show which labels ghost onto which: from text alone, on a dataset, or in one image."""
     from unghost import evaluation
-    from unghost.data.images import load_image
     from unghost.evaluation import _ghost_sources, _leakage, _leakage_study
+    from unghost.evaluation._deferred import DeferredExplainer
 
+    explainer, place = DeferredExplainer(model.load), Place(out)
     result: Leakage | LeakageStudy | GhostSources
     if dataset is not None:
         if image is not None or prompts != PromptFlags():
             raise UnghostError("--dataset brings its own images and labels: drop --image and -p.")
-        options, opened = maps.options(), layout.open(dataset)
-        require_new(*map(make_folder(out).joinpath, _leakage_study.FILES))
+        options, opened = options_for_each(maps, method), layout.open(dataset)
+        place.require_new(_leakage_study.FILES)
         result = evaluation.leakage_study(
-            model.load(), opened, methods=method, **pairs.arguments(), **options
+            explainer, opened, methods=method, **pairs.arguments(), **options
         )
         show = _print_study
     elif layout != DatasetFlags() or pairs != PairFlags() or len(method or ()) > 1:
@@ -58,17 +60,17 @@ def leakage(
         options, labels = maps.options(method[0] if method else None), prompts.read()
         if len(labels) > 1:
             raise UnghostError("--image splits the map of one prompt: give -p once.")
-        picture = load_image(image)
-        require_new(*map(make_folder(out).joinpath, _ghost_sources.FILES))
-        result = evaluation.ghost_sources(model.load(), picture, labels[0], **options)
+        place.require_new(_ghost_sources.FILES)
+        result = evaluation.ghost_sources(explainer, image, labels[0], **options)
         show = _print_sources
     else:
         options, labels = maps.options(method[0] if method else None), prompts.read()
-        require_new(*map(make_folder(out).joinpath, _leakage.FILES))
-        result, show = evaluation.leakage(model.load(), labels, **options), _print_pairs
-    result.save(out)
+        place.require_new(_leakage.FILES)
+        result, show = evaluation.leakage(explainer, labels, **options), _print_pairs
+    with place.staged() as folder:
+        result.save(folder)
     (print_json if as_json else show)(result.to_dict())
-    note(f"Wrote the JSON and the plot to {out}")
+    note(f"Wrote the JSON and the plot to {place}")
 
 
 def _print_pairs(content: dict[str, Any]) -> None:
@@ -80,7 +82,6 @@ def _print_pairs(content: dict[str, Any]) -> None:
 
 
 def _print_study(content: dict[str, Any]) -> None:
-
     columns = ("method", "arm", "pairs", "pearson", "pearson_p", "spearman", "spearman_p")
     rows = [
         [f"{each[c]:.2g}" if isinstance(each[c], float) else str(each[c]) for c in columns]

@@ -26,6 +26,7 @@ from unghost.concepts._model import DEFAULT_MODEL, Loader, ModelLike
 from unghost.concepts._photos import ImagesLike, Source, sources
 from unghost.concepts._prompts import DEFAULT_PROMPT, GUIDED
 from unghost.concepts._settings import PIPELINES, Settings, SharedOptions
+from unghost.concepts._work import require_local
 from unghost.data.collections import Labelled
 from unghost.data.labels import readable
 
@@ -74,7 +75,10 @@ def compare(
     limit = None if limit is None else _checks.whole_number(limit, "limit")
     if _checks.fraction(test_share, "test_share") == 0:
         raise UnghostError("test_share=0 leaves nothing to measure on: raise it.")
+    batch_size = _checks.whole_number(batch_size, "batch_size")
     labelled, loader = opened(dataset), Loader(device, dtype, allow_pickle)
+    loader.check()
+    require_local(work)
     listed = None if train is None else sources(train)
     by_subject = _by_subject(labelled)
     commonest = sorted(by_subject, key=lambda name: (-len(by_subject[name]), name))

@@ -28,7 +28,8 @@ class ConceptDictionary:
 
     def __init__(self, stored: Stored, loader: Loader, model: ModelLike | None = None) -> None:
         self._stored, self._loader = stored, loader
-        self._lvlm = None if model is None else self._own(loader(model))
+        self._source = stored.content["model"] if model is None else model
+        self._lvlm: LVLM | None = None
 
     @property
     def names(self) -> list[str]:
@@ -124,7 +125,7 @@ class ConceptDictionary:
 
     def _model(self) -> LVLM:
         if self._lvlm is None:
-            self._lvlm = self._own(self._loader(self._stored.content["model"]))
+            self._lvlm = self._own(self._loader(self._source))
         return self._lvlm
 
     def _own(self, model: LVLM) -> LVLM:
@@ -155,4 +156,7 @@ def load(
 
     Give `model` if it has moved or you have loaded it already. Any other model is refused.
     """
-    return ConceptDictionary(_storage.read(folder), Loader(device, dtype, allow_pickle), model)
+    opened = ConceptDictionary(_storage.read(folder), Loader(device, dtype, allow_pickle), model)
+    if model is not None:
+        opened._model()
+    return opened

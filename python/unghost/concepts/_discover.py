@@ -63,6 +63,8 @@ def discover(
         seed: For the order of the images, the backgrounds and the decomposers.
     """
     settings, loader = Settings.of(options), Loader(device, dtype, allow_pickle)
+    batch_size = _checks.whole_number(batch_size, "batch_size")
+    loader.check()
     _cluster.check(ray, workers)
     (found,) = discover_variants(
         sources(images), [settings], model, loader, work, batch_size, Spreading(ray, workers)
@@ -82,7 +84,7 @@ def discover_variants(
     spreading: Spreading,
 ) -> list[ConceptDictionary | UnghostError]:
     """Variants differ in pipeline, decomposer and prompt only, and share the forward passes."""
-    first, batch_size = variants[0], _checks.whole_number(batch_size, "batch_size")
+    first = variants[0]
     prompts = list(dict.fromkeys(each.prompt for each in variants if each.pipeline == "cgdl"))
     with open_work(folder) as work:
         photos, skipped = survey(listed, work)

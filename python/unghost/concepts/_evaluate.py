@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from unghost import _checks
 from unghost._errors import UnghostError
+from unghost._sequences import batched
 from unghost.concepts import _prompts
 from unghost.concepts._alignment import DEFAULT_BERT, DEFAULT_CLIP, Judges
 from unghost.concepts._asking import judge
@@ -51,6 +51,7 @@ def evaluate(
     limit = None if limit is None else _checks.whole_number(limit, "limit")
     batch_size = _checks.whole_number(batch_size, "batch_size")
     labelled, seed = opened(dataset), _checks.whole_number(seed, "seed", 0)
+    listed[0]._loader.check()
     judges = Judges(clip_model, bert_model, listed[0]._loader)
     return measure(listed, labelled, labelled.ids, judges, limit, batch_size, seed)
 
@@ -72,8 +73,7 @@ def measure(
     cases = Cases(stored, dataset, rng.sample(list(ids), len(ids)), limit)
     rows: list[list[dict[str, Any]]] = [[] for _ in stored]
     curves = [torch.zeros(()) for _ in stored]
-    remaining = iter(cases)
-    while batch := list(islice(remaining, batch_size)):
+    for batch in batched(cases, batch_size):
         embeddings = judges.embed([case.image for case in batch])
         for case, residuals, embedding in zip(batch, _ask(model, batch), embeddings, strict=True):
             draw = rng.random()

@@ -3,24 +3,26 @@
 import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from unghost._files import make_folder, write_atomically, write_csv, write_json
+from unghost import _tabled
+from unghost._files import write_atomically
+from unghost._places import Place
 from unghost._text import account, markdown_table, markdown_text
 from unghost.concepts._curves import FRACTIONS
 from unghost.concepts._dictionary import ConceptDictionary
 
-FILES = ("evaluation.json", "table.md", "rows.csv", "curves.png")
+_CURVES = "curves.png"
+FILES = (*_tabled.FILES, _CURVES)
 _MODES = ("random", "text", "image", "combined")
 _SCORES = {"top1": "Top-1 attribution", "clip_score": "CLIPScore", "bert_score": "BERTScore"}
 Rows = Sequence[dict[str, Any]]
 
 
-class ConceptEvaluation:
+class ConceptEvaluation(_tabled.Tabled):
     """Each dictionary's own metrics, its attribution scores and its faithfulness curves."""
 
     def __init__(
@@ -51,24 +53,15 @@ class ConceptEvaluation:
         return "\n".join(_markdown(self._content)) + "\n"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write evaluation.json, table.md, rows.csv and curves.png."""
+        """Write evaluation.json, table.md, rows.csv and curves.png.
+
+        `folder` may be any URL that fsspec or pyarrow can write.
+        """
         from unghost.concepts._figures import curves_figure
 
-        summary, table, rows, curves = files_in(folder)
-        write_json(summary, self._content)
-        write_atomically(table, self.table().encode(errors="backslashreplace"))
-        write_csv(rows, self.rows())
-        write_atomically(curves, curves_figure(FRACTIONS, self._content["results"]))
-
-    def __str__(self) -> str:
-        return self.table()
-
-    def _repr_markdown_(self) -> str:
-        return self.table()
-
-
-def files_in(folder: str | os.PathLike[str]) -> list[Path]:
-    return [make_folder(folder) / name for name in FILES]
+        with Place(folder).staged() as path:
+            self._write_tables(path)
+            write_atomically(path / _CURVES, curves_figure(FRACTIONS, self._content["results"]))
 
 
 def title(settings: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from unghost._errors import UnghostError
+from unghost.models.loading import choose_device, choose_dtype
 from unghost.models.lvlm import LVLM, load_lvlm, wrap_lvlm
 
 # The smallest of the paper's Qwen family: ungated, Apache-2.0, and it fits a laptop.
@@ -19,6 +20,12 @@ class Loader:
     device: str | torch.device | None = None
     dtype: str | torch.dtype | None = None
     allow_pickle: bool = False
+
+    def check(self) -> None:
+        """For jobs that do slow work before they load the model."""
+        choose_device(self.device)
+        if self.dtype:
+            choose_dtype(self.dtype)
 
     def __call__(self, model: ModelLike) -> LVLM:
         if isinstance(model, LVLM):

@@ -52,11 +52,15 @@ def work_folder_for(out: Place) -> Path:
     return out.folder or default_folder() / "concepts" / key(str(out).rstrip("/")).hex()
 
 
+def require_local(folder: str | os.PathLike[str] | None) -> None:
+    if folder is not None and is_url(folder):
+        raise UnghostError("work holds an SQLite file, which cannot be at a URL: give a folder.")
+
+
 @contextmanager
 def open_work(folder: str | os.PathLike[str] | None) -> Iterator[Work]:
     """Without a folder, the results last only as long as the block."""
-    if folder is not None and is_url(folder):
-        raise UnghostError("work holds an SQLite file, which cannot be at a URL: give a folder.")
+    require_local(folder)
     with ExitStack() as stack:
         if folder is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())

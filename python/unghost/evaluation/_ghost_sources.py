@@ -77,10 +77,11 @@ def ghost_sources(
     explainer: Explainer, image: ImageLike, prompt: str, **options: Unpack[Options]
 ) -> GhostSources:
     """Split one prompt's plain map. The options are those of `Explainer.explain`."""
-    prompts, settings = as_prompts([prompt]), explainer._settings(options)
+    prompts = as_prompts([prompt])
     if options.get("scale") not in (None, "raw") or options.get("threshold") is not None:
         raise UnghostError("Signed maps are always raw: leave out scale and threshold.")
-    picture, plan = load_image(image), explainer._text_plan(prompts, settings)
+    picture, settings = load_image(image), explainer._settings(options)
+    plan = explainer._text_plan(prompts, settings)
     if plan.projection is None:
         raise UnghostError("The sources of a ghost are the distractors of OSP: leave OSP on.")
     (removed,), target = plan.projection.removed, plan.targets.float().cpu()

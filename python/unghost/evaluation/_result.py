@@ -7,8 +7,9 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from unghost import _tabled
 from unghost._errors import UnghostError, UnghostWarning
-from unghost._files import write_atomically, write_csv, write_json
+from unghost._files import write_atomically
 from unghost._places import Place
 from unghost.evaluation._maps import MapSpool
 from unghost.evaluation._protocols import PROTOCOLS, Walk
@@ -18,18 +19,16 @@ from unghost.evaluation._summary import Summary
 from unghost.evaluation._table import markdown
 
 FORMAT_VERSION = 1
-JSON_FILE = "evaluation.json"
+JSON_FILE = _tabled.JSON_FILE
 MAPS_FILE = "maps.parquet"
 FILES = (
-    JSON_FILE,
-    "table.md",
-    "rows.csv",
+    *_tabled.FILES,
     MAPS_FILE,
     *(f"{plot}-{protocol}.png" for plot in ("metrics", "thresholds") for protocol in PROTOCOLS),
 )
 
 
-class Evaluation:
+class Evaluation(_tabled.Tabled):
     """Metrics, in percent, for each protocol, method, scale and arm."""
 
     def __init__(
@@ -79,20 +78,12 @@ class Evaluation:
     def _write(self, path: Path) -> None:
         from unghost.evaluation._plots import metric_plot, threshold_plot
 
-        write_json(path / JSON_FILE, self._content)
-        write_atomically(path / "table.md", self.table().encode(errors="backslashreplace"))
-        write_csv(path / "rows.csv", self.rows())
+        self._write_tables(path)
         self._maps.save(path / MAPS_FILE)
         for protocol in dict.fromkeys(result["protocol"] for result in self._content["results"]):
             results = [r for r in self._content["results"] if r["protocol"] == protocol]
             write_atomically(path / f"metrics-{protocol}.png", metric_plot(results))
             write_atomically(path / f"thresholds-{protocol}.png", threshold_plot(results))
-
-    def __str__(self) -> str:
-        return self.table()
-
-    def _repr_markdown_(self) -> str:
-        return self.table()
 
 
 def measure(
