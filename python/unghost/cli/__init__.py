@@ -3,6 +3,8 @@
 Commands import the library inside their bodies, so that `--help` does not wait for torch.
 """
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ import typer
 import unghost
 from unghost.cli import concepts, dictionary, evaluate, explain, leakage, report, run
 from unghost.cli.app import serve
+from unghost.cli.doctor import doctor
 from unghost.cli.options import with_ray_address
 from unghost.cli.printing import note
 
@@ -28,6 +31,7 @@ app.command()(evaluate.tune)
 app.command()(leakage.leakage)
 app.command()(dictionary.dictionary)
 app.command("app")(serve)
+app.command()(doctor)
 app.add_typer(concepts.app, name="concepts")
 
 
@@ -45,6 +49,11 @@ def _top(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is ours
+        # Python would search the libraries' million objects for cycles again and again while it
+        # imports them, and once more at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = _WarningPrinter()
         try:

@@ -1,6 +1,6 @@
 """Loads a transformers model safely and whole."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,12 +31,16 @@ def load_checkpoint(
         )
         if device is not None:
             model.to(device)
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-        raise UnghostError(
-            f"The checkpoint of {name} lacks {len(missing)} weights, such as {missing[0]}: "
-            f"{remedy}."
-        )
+    missing = [key for key in report["missing_keys"] if not key.startswith(unused)]
+    require_whole(f"The checkpoint of {name}", missing, remedy)
     return model
+
+
+def require_whole(what: str, missing: Collection[str], remedy: str) -> None:
+    if missing:
+        raise UnghostError(
+            f"{what} lacks {len(missing)} weights, such as {min(missing)}: {remedy}."
+        )
 
 
 @contextmanager

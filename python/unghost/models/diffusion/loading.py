@@ -9,6 +9,7 @@ import torch
 from unghost._errors import UnghostError
 from unghost._extras import import_extra
 from unghost.models import hub
+from unghost.models.checkpoints import require_whole
 from unghost.models.diffusion import families
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.diffusion.quiet import quiet_libraries
@@ -111,9 +112,5 @@ def _load_model(name: str, part: str, kind: Any, dtype: torch.dtype, allow_pickl
             output_loading_info=True,
             **{"dtype" if part.startswith("text") else "torch_dtype": dtype},
         )
-    if missing := sorted(report["missing_keys"]):
-        raise UnghostError(
-            f"The {part} of {name} lacks {len(missing)} weights, such as {missing[0]}: "
-            "save the whole pipeline again."
-        )
+    require_whole(f"The {part} of {name}", report["missing_keys"], "save the whole pipeline again")
     return model
