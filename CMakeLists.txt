@@ -25,6 +25,7 @@ if(UNGHOST_SANITIZE)
   # -O1 compiles several times faster than -O3, and removes fewer of the faulty accesses.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
   add_link_options(${sanitizers})
+  set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_OPTIONS -O0) # faster still
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -10,8 +10,9 @@ import torch
 
 from unghost import _native, ops
 
-# The emulator has sanitizers of its own, and the rest of these add no native code.
-SELECTION = "not simt and not [torch] and not [torch- and not torch_compile"
+# The first two run on the emulator, which has its own sanitizers. The rest add no native code.
+LEFT_OUT = ["simt", "test_capture.py", "[torch]", "[torch-", "torch_compile"]
+SELECTION = " and ".join(f"not {keyword}" for keyword in LEFT_OUT)
 
 
 def report_of_an_overrun() -> str:

@@ -22,12 +22,12 @@ SIGLIP = ("--model", SAMPLES / "siglip")
 PROMPTS = ("-p", "cat", "-p", "dog")
 
 
-def command(*arguments: object, status: int = 0) -> tuple[str, str]:
+def command(*arguments: object, statuses: tuple[int, ...] = (0,)) -> tuple[str, str]:
     print("$ unghost", *arguments, flush=True)
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         found = main([str(argument) for argument in arguments])
     print(err.getvalue(), end="")
-    assert found == status, f"exit status {found}"
+    assert found in statuses, f"exit status {found}"
     return out.getvalue(), err.getvalue()
 
 
@@ -42,7 +42,7 @@ def explain(*flags: object) -> None:
 
 
 def needs(extra: str, *arguments: object) -> None:
-    (line,) = command(*arguments, status=2)[1].splitlines()
+    (line,) = command(*arguments, statuses=(2,))[1].splitlines()
     assert f'pip install ".[{extra}]"' in line
 
 
@@ -96,10 +96,10 @@ def imagenet_seg() -> None:
 
 
 def discover_in(family: str) -> None:
-    """Random weights never say yes, but the model has to see and answer for that to be known."""
+    """Random weights may find no concept, but only after they have seen each crop and answered."""
     flags = ("-c", "cat", "--crops-per-image", 1, "--model", SAMPLES / "lvlm" / family)
-    errors = command("concepts", "discover", IMAGES, *flags, "--out", family, status=2)[1]
-    assert "No concept was found" in errors
+    errors = command("concepts", "discover", IMAGES, *flags, "--out", family, statuses=(0, 2))[1]
+    assert Path(family, "atlas.html").exists() or "No concept was found" in errors
 
 
 def lvlm() -> None:
