@@ -56,7 +56,7 @@ def demo() -> None:
     assert (_native.CUDA_VERSION is None) == (shutil.which("nvcc") is None)
 
 
-def base() -> None:
+def commands() -> None:
     for arguments in [(), ("explain",), ("concepts", "discover")]:
         assert "Usage" in command(*arguments, "--help")[0]
     explain(*SIGLIP)
@@ -79,6 +79,11 @@ def base() -> None:
         needs("lvlm", *discover, SAMPLES / "lvlm" / family)
     checkpoint = SAMPLES / "sam/vit_b.safetensors"
     needs("sam", *discover, SAMPLES / "lvlm/llava", "--crops", "sam", "--sam", checkpoint)
+
+
+def base() -> None:
+    commands()
+    # Not for `oldest`: transformers 4 cannot load these as transformers 5 saves them.
     for family in ("smolvlm", "llava"):
         discover_in(family)
 
@@ -159,7 +164,7 @@ def app() -> None:
     with serving(lambda: unghost.Explainer.from_pretrained(SIGLIP[1]), port=0) as url:
         assert "ug-card" in fetch("/")  # our style sheet
         config = json.loads(fetch("/config"))
-        values = {each["id"]: each["props"].get("value") for each in config["components"]}
+        values = {each["id"]: each["props"].get("value", "") for each in config["components"]}
         events = config["dependencies"]
         (load,) = (each for each in events if "load" in [name for _, name in each["targets"]])
         (compare,) = (each for each in events if each["trigger_after"] == load["id"])
