@@ -121,6 +121,9 @@ else()
   message(STATUS "unghost: building with CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}")
   target_sources(_native PRIVATE ${CUDA_KERNELS})
   target_compile_definitions(_native PRIVATE UNGHOST_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}")
+  list(JOIN architectures " " shown)
+  set_source_files_properties(csrc/bindings.cpp PROPERTIES
+    COMPILE_DEFINITIONS UNGHOST_CUDA_ARCHITECTURES="${shown}")
   target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>")
   # Keep the static runtime's symbols apart from those of the runtime that torch loads.
   target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from support.tiny_wordnet import write_wordnet
 from unghost import UnghostError, UnghostWarning
 from unghost.dictionary import from_wordnet, load
 from unghost.dictionary.mapping import to_json
@@ -20,27 +21,11 @@ NOUNS = [
     ("seal stamp", 6, None),
     ("wineglass", 6, None),
 ]
-OFFSETS = {lemmas: 200 * row for row, (lemmas, _, _) in enumerate(NOUNS, 1)}
 
 
 @pytest.fixture(autouse=True)
 def _tiny_wordnet(tmp_path, monkeypatch):
-    lines, index = ["  1 WordNet 3.0 Copyright 2006 by Princeton University."], {}
-    for lemmas, file, parent in NOUNS:
-        links = [f"~ {OFFSETS[child]:08d} n 0000" for child, _, above in NOUNS if above == lemmas]
-        links += [f"@ {OFFSETS[parent]:08d} n 0000"] if parent else []
-        words = [f"{lemma} 0" for lemma in lemmas.split()]
-        start = f"{OFFSETS[lemmas]:08d} {file:02d} n {len(words):02d}"
-        lines.append(" ".join([start, *words, f"{len(links):03d}", *links, f"| a {lemmas}"]))
-        for lemma in lemmas.split():
-            index.setdefault(lemma, []).append(f"{OFFSETS[lemmas]:08d}")
-    for part in ("noun", "verb", "adj", "adv"):
-        kept = lines if part == "noun" else lines[:1]
-        (tmp_path / f"data.{part}").write_bytes("".join(f"{line:199}\n" for line in kept).encode())
-        (tmp_path / f"index.{part}").touch()
-        (tmp_path / f"{part}.exc").touch()
-    rows = (f"{k} n {len(v)} 0 {len(v)} 0 {' '.join(v)}\n" for k, v in sorted(index.items()))
-    (tmp_path / "index.noun").write_text("".join(rows))
+    write_wordnet(tmp_path, NOUNS)
     monkeypatch.setenv("WNSEARCHDIR", str(tmp_path))
 
 
