@@ -27,7 +27,7 @@ from unghost.evaluation._summary import FOLDS
 HEADLINE = ("auroc", "miou", "pointing", "hallucination")
 MAP_CHOICES = list(product((1, 2), (1, 3), (0.5, 0.7, 0.9)))  # tiles, layers, cosine quantile
 SCALE_CHOICES = list(product((2.3, 2.7, 3.1), (1, 2)))  # presence midpoint, contrast
-SHIPPED = (2, 3, 0.7, 2.7, 2)
+SHIPPED = (2, 1, 0.7, 2.7, 2)
 STEPS = 10
 
 

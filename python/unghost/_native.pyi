@@ -5,6 +5,7 @@ from enum import Enum
 ROW_IS_ZERO: int
 ROW_IS_NOT_FINITE: int
 CUDA_VERSION: str | None  # None in a build without CUDA, which also lacks the cuda_* functions
+CUDA_ARCHITECTURES: str  # only in a build with CUDA
 
 class Isa(Enum):
     PORTABLE = 0

@@ -45,7 +45,7 @@ class Reference:
         tiles = {corner: compute(view) for corner, view in self.tiles.items()}
         return mosaic(compute(self.whole), tiles, self.grid, self.shape)
 
-    def maps(self, queries, layers=None):
+    def maps(self, queries, layers=1):
         return torch.stack(
             [self.merged(lambda view, q=q: view.densecam(q, _SIGMA, layers)) for q in queries]
         )

@@ -160,8 +160,8 @@ class Crew:
             placed = _finished(member.placed for member in self._members.values())
             if not placed and time.monotonic() > deadline:
                 raise UnghostError(
-                    f"The Ray cluster had no room for a worker in {PATIENCE_SECONDS:g} s: see what "
-                    "holds its CPUs and GPUs with `ray status`, and run this again."
+                    f"The Ray cluster had no room for a worker in {PATIENCE_SECONDS:g} s, or is "
+                    "too busy to start one: see what holds it with `ray status`, and try again."
                 )
 
     def _collect(self, done: dict[int, Any], waiting: deque[_Job]) -> None:

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from unghost.attribution.methods.base import Method, Recipe
 from unghost.attribution.smoothing import smooth
-from unghost.models.heads import AttentionPoolHead
-from unghost.models.tower import VisionTower
 from unghost.models.trace import Trace
 
 _SIGMA = 1.1  # patches
@@ -18,9 +16,7 @@ def densecam(trace: Trace, queries: Tensor, recipe: Recipe) -> Tensor:
     return smooth(trace.on_grid(queries @ embeddings.T), _SIGMA)
 
 
-def default_layers(tower: VisionTower, paper: bool = False) -> int:
-    return min(3, len(tower.blocks)) if isinstance(tower.head, AttentionPoolHead) else 1
-
-
 # Zero is no landmark for a cosine: SigLIP's are often negative all over a true match.
-DENSECAM = Method("DenseCAM", densecam, default_layers, linear=True, tiles=2, contrast=2, floor=-1)
+DENSECAM = Method(
+    "DenseCAM", densecam, lambda tower, paper: 1, linear=True, tiles=2, contrast=2, floor=-1
+)
