@@ -151,12 +151,14 @@ def test_one_image_cannot_be_cross_validated(explainer, coco):
     assert entry(result, arm="osp")["thresholds"] == [0.6]
 
 
-def test_intervals_match_plain_resampling_of_images(explainer, tmp_path):
+def test_intervals_match_plain_resampling_of_images(explainer, tmp_path, monkeypatch):
+    # With the usual 1,000, the ends' own noise would be near half of the tolerance.
+    monkeypatch.setattr("unghost.evaluation._summary.RESAMPLES", 10_000)
     # With three negatives an image has six related pairs: resampling pairs would be too narrow.
     dataset = write_coco(tmp_path, images=20)
     result = evaluate(explainer, dataset, negatives=3, cut="settings", **QUICK)
     plain, osp = (select(result.rows(), arm=arm) for arm in ("plain", "osp"))
-    draws = np.random.default_rng(1).integers(0, 20, (4000, 20))
+    draws = np.random.default_rng(1).integers(0, 20, (20_000, 20))
 
     def resampled(rows, name):
         return np.reshape([row[name] for row in rows], (20, 6))[draws].reshape(len(draws), -1)

@@ -12,7 +12,7 @@ from unghost.ops._semi_nmf_result import ChunkFit
 STEPS_PER_CALL = 64  # between calls, Ctrl-C works and the host sees whether all bags are done
 
 # A tile's sums are written and read again, so tiles must not be tiny; a GPU needs many.
-_CPU_TILE_ROWS, _CUDA_TILE_ROWS = 64, 32
+_CPU_TILE_ROWS, _CUDA_TILE_ROWS = 200, 32
 _TILE_ROWS_PER_ATOM = 8
 _MOST_TILES = 512
 _MOST_CAPTURED_ITERATIONS = 10_000  # a graph holds the launches of all, needed or not
