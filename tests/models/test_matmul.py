@@ -3,6 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from unghost.models import matmul
+from unghost.ops import _onednn
+from unghost.ops._matmul import row_products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -17,7 +19,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.fixture
 def layer(monkeypatch):
-    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(_onednn, "is_faster", lambda: True)
     torch.manual_seed(0)
     return torch.nn.Linear(300, 260)
 
@@ -30,10 +32,27 @@ def test_onednn_matches_float64(layer, shape, strided):
     with torch.no_grad():
         expected = x.double() @ layer.weight.double().T
         with Calls() as calls, matmul.fast_linear_layers(x.device):
-            with_bias, without = layer(x), matmul.linear(x, layer.weight)
+            with_bias, without = layer(x), _onednn.linear(x, layer.weight)
         assert calls.onednn == 2
         torch.testing.assert_close(without, expected.float())
         torch.testing.assert_close(with_bias, (expected + layer.bias).float())
+
+
+@pytest.mark.parametrize(("precision", "expected_calls"), [("highest", 1), ("medium", 0)])
+def test_the_ops_products_keep_full_precision(layer, precision, expected_calls):
+    x, weight, before = (
+        torch.randn(40, 300),
+        layer.weight.detach(),
+        torch.get_float32_matmul_precision(),
+    )
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with Calls() as calls:
+            products = row_products(x, weight)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert calls.onednn == expected_calls
+    torch.testing.assert_close(products, (x.double() @ weight.double().T).float())
 
 
 def test_gradients_and_autocast_stay_with_torch(layer):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unghost._errors import UnghostError
-from unghost.models.matmul import linear
+from unghost.ops._onednn import linear
 
 PullBack = Callable[[Tensor], Tensor]
 """Takes gradients at a layer's output, one per query along axis 0, to gradients at its input."""

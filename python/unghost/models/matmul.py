@@ -1,67 +1,23 @@
-"""Linear layers through oneDNN, on the CPUs where torch's default is slower.
-
-For float32 torch calls MKL, which on AMD's AVX-512 cores is about a quarter slower than oneDNN.
-"""
+"""A library's own linear layers, through the faster of torch's two CPU back ends."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# Below these, oneDNN's repacking of the weights costs what it gains.
-_FEWEST_ROWS, _FEWEST_WEIGHTS = 32, 256 * 256
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`, up to rounding."""
-    if _onednn_is_faster() and _suits_onednn(input, weight, bias):
-        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
-    return F.linear(input, weight, bias)
+from unghost.ops import _onednn
 
 
 def fast_linear_layers(device: torch.device) -> AbstractContextManager[object]:
     """For a library's own forward pass, in this thread. The model itself is not touched."""
-    return _Rerouted() if device.type == "cpu" and _onednn_is_faster() else nullcontext()
+    return _Rerouted() if device.type == "cpu" and _onednn.is_faster() else nullcontext()
 
 
 class _Rerouted(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (linear if func is F.linear else func)(*args, **(kwargs or {}))
-
-
-def _suits_onednn(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    tensors = (input, weight) if bias is None else (input, weight, bias)
-    return (
-        weight.ndim == 2
-        and weight.numel() >= _FEWEST_WEIGHTS
-        and input.numel() >= _FEWEST_ROWS * weight.shape[1]
-        and all(map(_is_plain_float, tensors))
-        and weight.is_contiguous()
-        and not torch.is_grad_enabled()  # the op has no gradient
-        and not torch.is_autocast_enabled("cpu")
-        and bool(torch.backends.mkldnn.enabled)
-    )
-
-
-def _is_plain_float(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return plain and tensor.is_cpu and tensor.dtype is torch.float32
-
-
-@cache
-def _onednn_is_faster() -> bool:
-    backends, cpuinfo = torch.backends, Path("/proc/cpuinfo")
-    if not (backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return False
-    if backends.cpu.get_cpu_capability() != "AVX512" or not cpuinfo.exists():
-        return False
-    with cpuinfo.open() as stream:
-        return "AuthenticAMD" in stream.read(200)
+        return (_onednn.linear if func is F.linear else func)(*args, **(kwargs or {}))

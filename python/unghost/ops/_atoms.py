@@ -11,7 +11,7 @@ from unghost._errors import UnghostError
 from unghost.ops import _backends, _capture
 from unghost.ops._checks import compute_dtype, float_tensor
 from unghost.ops._eager import eager
-from unghost.ops._matmul import matmul
+from unghost.ops._matmul import row_products
 from unghost.ops._unit_rows import unit_rows
 
 MAX_GRAM_ATOMS = 8192  # a Gram matrix of 256 MiB
@@ -79,7 +79,7 @@ def with_gram(atoms: PreparedAtoms) -> PreparedAtoms:
     rows = atoms._rows
     if atoms._gram is not None or atoms._sizes is not None or len(rows) > MAX_GRAM_ATOMS:
         return atoms
-    return PreparedAtoms(rows, None, matmul(rows, rows.T).contiguous())
+    return PreparedAtoms(rows, None, row_products(rows, rows))
 
 
 def offsets(atoms: PreparedAtoms) -> Tensor | None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from unghost.ops import _onednn
+
 
 def _is_reduced(device: torch.device) -> bool:
     settings = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
@@ -19,6 +21,13 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         # The setting is global: switching it off for a moment would race with other threads.
         return (left.double() @ right.double()).float()
     return left @ right
+
+
+def row_products(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right.T`, contiguous."""
+    if _onednn.suits(left, right, None) and not _is_reduced(left.device):
+        return _onednn.linear(left, right)
+    return matmul(left, right.T).contiguous()
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from unghost import _native
 from unghost.ops import _capture
 from unghost.ops._atoms import PreparedAtoms, offsets, with_gram
 from unghost.ops._backends import CPU_LEVELS, cuda_queue
-from unghost.ops._matmul import matmul
+from unghost.ops._matmul import row_products
 from unghost.ops._omp_result import OMPResult
 
 # Targets go in pieces, so that their cosines with the atoms take at most this many floats.
@@ -48,7 +48,7 @@ def pursue(
     for residual, support, coefficients, stop in zip(
         *(t.split(piece) for t in tensors), strict=True
     ):
-        cosines = matmul(residual, atoms._rows.T).contiguous()
+        cosines = row_products(residual, atoms._rows)
         _launch(
             OMPResult(residual, support, coefficients, stop, backend), atoms, size, limit, cosines
         )
