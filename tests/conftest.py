@@ -46,6 +46,21 @@ def siglip():
 
 
 @pytest.fixture
+def encoded(monkeypatch):
+    """The number of views in each forward pass of the vision tower."""
+    from unghost.models.encoder import DualEncoder
+
+    passes, trace = [], DualEncoder.trace_pixels
+
+    def counting(self, images, grid):
+        passes.append(len(images))
+        return trace(self, images, grid)
+
+    monkeypatch.setattr(DualEncoder, "trace_pixels", counting)
+    return passes
+
+
+@pytest.fixture
 def run_cli(capsys, tmp_path, monkeypatch):
     """Run `unghost ...` in this process, in an empty folder."""
     from unghost.cli import main

@@ -1,6 +1,7 @@
 """A folder of results, on this machine or at any URL that fsspec or pyarrow can write."""
 
 import io
+import json
 import os
 import posixpath
 import re
@@ -69,6 +70,18 @@ class Place:
     def read(self, name: str) -> bytes:
         with self.open(name) as stream:
             return bytes(stream.read())
+
+    def read_record(self, name: str, format: str, version: int, what: str) -> dict[str, Any]:
+        """A JSON file of ours, if it has this format and version. `what` names it in errors."""
+        try:
+            content = json.loads(self.read(name))
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            content = None
+        if not isinstance(content, dict) or content.get("format") != format:
+            raise UnghostError(f"{self}/{name} is not {what}: restore it from a copy.")
+        if (found := content.get("format_version")) != version:
+            raise UnghostError(f"{self} has format version {found}: upgrade unghost to read it.")
+        return content
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all."""

@@ -14,7 +14,6 @@ from unghost.app import markup
 from unghost.app.question import Question, entries
 from unghost.app.workbench import Workbench
 from unghost.models.diffusion import Diffusion
-from unghost.models.encoder import DualEncoder
 
 QUESTION = Question(("cat", "sheep"), ("legrad",), "minmax")
 
@@ -31,19 +30,6 @@ def explainer(tiny):
 @pytest.fixture
 def bench(explainer):
     return Workbench(explainer, most_photos=2)
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The number of views in each forward pass."""
-    sizes, trace_pixels = [], DualEncoder.trace_pixels
-
-    def counted(self, pixels, grid):
-        sizes.append(len(pixels))
-        return trace_pixels(self, pixels, grid)
-
-    monkeypatch.setattr(DualEncoder, "trace_pixels", counted)
-    return sizes
 
 
 def assert_close(actual, expected):
@@ -69,7 +55,7 @@ def test_maps_are_those_of_explain(bench, explainer, scale, words, cosine):
     assert comparison.projection.removed == first.removed
 
 
-def test_only_new_views_are_encoded(bench, passes):
+def test_only_new_views_are_encoded(bench, encoded):
     photo = bench.open(picture(0))
     for change in (
         {},
@@ -80,18 +66,18 @@ def test_only_new_views_are_encoded(bench, passes):
         {"methods": ("legrad", "gradcam")},
     ):
         bench.compare(photo, replace(QUESTION, **change))
-    assert passes == [1]
+    assert encoded == [1]
     bench.compare(photo, replace(QUESTION, methods=("densecam",)))
-    assert passes == [1, 4]  # its 2 x 2 tiles, without the whole image
+    assert encoded == [1, 4]  # its 2 x 2 tiles, without the whole image
 
 
-def test_the_cache_is_keyed_by_pixels_and_bounded(bench, passes, tmp_path):
+def test_the_cache_is_keyed_by_pixels_and_bounded(bench, encoded, tmp_path):
     Image.fromarray(picture(0)).save(tmp_path / "same.png")
     counts = []
     sources = [picture(0), picture(1), tmp_path / "same.png", picture(2), picture(0), picture(1)]
     for number, source in enumerate(sources):
         bench.compare(bench.open(source), replace(QUESTION, prompts=(f"cat {number}",)))
-        counts.append(len(passes))
+        counts.append(len(encoded))
     assert counts == [1, 2, 2, 3, 3, 4]
 
 

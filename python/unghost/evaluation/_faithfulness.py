@@ -19,8 +19,7 @@ class Perturber:
     def __init__(self, encoder: DualEncoder, image: Image.Image, steps: int) -> None:
         self._encoder, self._steps = encoder, steps
         self._grid = encoder.grid_for(None)
-        patch = encoder.tower().stem.patch
-        self._size: Grid = (self._grid[0] * patch[0], self._grid[1] * patch[1])
+        self._size: Grid = encoder.input_size(self._grid)
         sharp = image.resize(self._size[::-1], encoder.pixel_format.resample)
         blurred = sharp.filter(ImageFilter.GaussianBlur(_BLUR * max(self._size)))
         self._sharp, self._blurred = np.asarray(sharp), np.asarray(blurred)

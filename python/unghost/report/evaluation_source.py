@@ -1,6 +1,5 @@
 """An evaluation's folder, as a report reads it."""
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -30,7 +29,7 @@ class EvaluationSource(Source):
 
     def __init__(self, place: Place, images: Location | None) -> None:
         self._place, self._image_folder = place, images
-        content = _read(place)
+        content = place.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "an evaluation")
         try:
             self._describe(content)
         except (KeyError, IndexError, TypeError) as error:
@@ -107,15 +106,3 @@ class EvaluationSource(Source):
                 raise UnghostError(
                     f"{self._place}/{MAPS_FILE} is damaged: copy it again, or delete it."
                 ) from error
-
-
-def _read(place: Place) -> dict[str, Any]:
-    try:
-        content = json.loads(place.read(JSON_FILE))
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        content = None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise UnghostError(f"{place}/{JSON_FILE} is not an evaluation: restore it from a copy.")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise UnghostError(f"{place} has format version {version}: upgrade unghost to read it.")
-    return content

@@ -18,14 +18,7 @@ _KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps
 def read(place: Place) -> Manifest:
     if not place.exists(FILE):
         raise UnghostError(f"{place} has no {FILE}: give the folder that `unghost run` wrote.")
-    try:
-        content = json.loads(place.read(FILE))
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        content = None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise UnghostError(f"{place}/{FILE} is not a run's manifest: restore it from a copy.")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise UnghostError(f"{place} has format version {version}: upgrade unghost to read it.")
+    content = place.read_record(FILE, FORMAT, FORMAT_VERSION, "a run's manifest")
     if missing := [key for key in (*_KEYS, "unlisted") if key not in content]:
         raise UnghostError(f"{place}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
     return content
