@@ -74,7 +74,9 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 
 // c - a * b, rounded as multiply_add(-a, b, c) is.
 inline Vec multiply_subtract(Vec a, Vec b, Vec c) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return _mm512_fnmadd_ps(a, b, c);
+#elif defined(__AVX2__)
   return _mm256_fnmadd_ps(a, b, c);
 #else
   return multiply_add(-a, b, c);
