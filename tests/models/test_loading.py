@@ -188,6 +188,16 @@ def test_unsupported_towers_are_refused_not_misread(config, message):
         Explainer.from_model(*tiny_models.open_clip_model(config))
 
 
+def test_a_hook_that_acts_only_on_many_patches_is_refused():
+    def keep_ten_tokens(module, arguments):
+        return arguments[0][:, :10], *arguments[1:]
+
+    model, processor = tiny_models.transformers_clip()
+    model.vision_model.encoder.layers[0].register_forward_pre_hook(keep_ten_tokens)
+    with pytest.raises(UnghostError, match="gives another image embedding"):
+        Explainer.from_model(model, processor)
+
+
 def test_wrong_things_given_to_from_model(tiny):
     clip, other = tiny("transformers-clip"), tiny("open_clip-clip")
     vision_only = transformers.CLIPVisionModel(clip.model.config.vision_config)

@@ -157,15 +157,19 @@ class DualEncoder(ABC):
         standard = (resized - np.asarray(form.mean, np.float32)) / np.asarray(form.std, np.float32)
         return torch.from_numpy(standard).permute(2, 0, 1)
 
-    def verify(self) -> None:
-        """Refuse a model that our tower would misread, rather than explain another model."""
+    def verify(self, *, stock: bool = False) -> None:
+        """Refuse a model that our tower would misread, rather than explain another model.
+
+        A `stock` model is the library's own. Any other may have a hook that acts only on many
+        patches, as token pruning does, and so it is compared at its trained size.
+        """
         with plain_computation(self.device), evaluating(self.model):
             try:
                 tower = self.tower()
             except AttributeError as error:
                 raise self._unsupported(f"{error}") from error
             # A few patches go through every layer as well, in a tenth of the time.
-            quick = [self.input_size(_QUICK_GRID)] if self.takes_any_size else []
+            quick = [self.input_size(_QUICK_GRID)] if stock and self.takes_any_size else []
             if not any(self._agrees(tower, size) for size in (*quick, self._trained_size())):
                 raise self._unsupported("its own forward pass gives another image embedding")
 

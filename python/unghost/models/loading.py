@@ -31,7 +31,7 @@ def load_encoder(
     else:
         encoder = transformers_adapter.load(name, precision, allow_pickle)
     encoder.model.to(target)
-    encoder.verify()
+    encoder.verify(stock=True)
     return encoder
 
 
