@@ -14,7 +14,7 @@ from unghost import ops
 SHAPES = [(4096, 5), (1024, 10), (256, 20)]  # queries and heads
 TOKENS, DIM, DISTRACTORS = 77, 64, 100
 TARGET = slice(5, 7)
-LEAST_CPU_RATIO = 1.3
+LEAST_RATIO = 1.3
 
 
 def explicit(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,10 +25,9 @@ def explicit(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def check(result: ops.AttentionResult, q: Tensor, keys: Tensor, v: Tensor) -> None:
     """Exit unless `result` is attention over `keys`."""
-    within = 1e-4 if q.dtype is torch.float32 else 1e-2
     expected = explicit(q.double(), keys.double(), v.double())
     for actual, wanted in zip((result.output, result.heat), expected, strict=True):
-        if not (actual - wanted).abs().max() <= within * wanted.abs().max():
+        if not (actual - wanted).abs().max() <= 1e-4 * wanted.abs().max():
             raise SystemExit(f"{result.backend} gave a wrong answer.")
 
 
@@ -37,20 +36,18 @@ def scratch_bytes(*arguments: Tensor, backend: str) -> int:
     q, k, v, targets = arguments
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         result = ops.cross_attention(q, k, v, targets, backend=backend)
-    field = "self_device_memory_usage" if q.is_cuda else "self_cpu_memory_usage"
-    taken: int = sum(max(getattr(event, field), 0) for event in run.events() or [])
+    taken: int = sum(max(event.self_cpu_memory_usage, 0) for event in run.events() or [])
     return taken - result.output.nbytes - result.heat.nbytes - result.keys.nbytes
 
 
-def compare(queries: int, heads: int, batch: int, dtype: torch.dtype, backend: str) -> float:
+def compare(queries: int, heads: int, backend: str) -> float:
     """Print one row, and return how much faster the op does what `explicit` does."""
-    device = "cuda" if backend == "cuda" else "cpu"
     generator = torch.Generator().manual_seed(0)
     q, k, v, distractors = (
-        torch.randn(batch, rows, heads, DIM, generator=generator).to(device, dtype).transpose(1, 2)
+        torch.randn(1, rows, heads, DIM, generator=generator).transpose(1, 2)
         for rows in (queries, TOKENS, TOKENS, DISTRACTORS)
     )
-    targets = torch.zeros(batch, TOKENS, dtype=torch.bool, device=device)
+    targets = torch.zeros(1, TOKENS, dtype=torch.bool)
     targets[:, TARGET] = True
 
     def attend(keys: Tensor | None) -> ops.AttentionResult:
@@ -71,7 +68,7 @@ def compare(queries: int, heads: int, batch: int, dtype: torch.dtype, backend: s
     )
     ratio = seconds["explicit"] / seconds["plain"]
     scratch = scratch_bytes(q, k, v, targets, backend=backend)
-    probabilities = batch * heads * queries * TOKENS * dtype.itemsize
+    probabilities = heads * queries * TOKENS * q.itemsize
     cells = [
         f"{queries} x {heads}",
         *(f"{value * 1e3:.3f} ms" for value in seconds.values()),
@@ -91,29 +88,20 @@ def print_row(cells: list[str]) -> None:
     print("".join(f"{cell:>14}" for cell in cells))
 
 
-def table(backend: str, dtype: torch.dtype, batch: int) -> float:
-    """Print all shapes, and return the lowest ratio to the explicit softmax."""
-    print(f"\n{backend}, {dtype}, batch {batch}. The peers do no OSP; ratios: without it, with it")
-    times = ["op", "op with OSP", "explicit", "SDPA, no heat"]
-    print_row(["N x heads", *times, "vs explicit", "vs SDPA", "scratch", "probabilities"])
-    return min(compare(queries, heads, batch, dtype, backend) for queries, heads in SHAPES)
-
-
 def main() -> None:
     """Run the benchmark."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler writes into the table
     on_cpu = [name for name in ops.backends() if name.startswith("cpu")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=on_cpu, default=on_cpu[0], help="for the CPU rows")
+    parser.add_argument("--backend", choices=on_cpu, default=on_cpu[0])
     backend = parser.parse_args().backend
     print(f"{machine()}\n{TOKENS} keys, d = {DIM}; OSP: 2 tokens, 8 of {DISTRACTORS} distractors")
-    lowest = table(backend, torch.float32, 1)
-    verdict = "met" if lowest >= LEAST_CPU_RATIO else "MISSED"
-    print(f"The aim of {LEAST_CPU_RATIO}x the explicit softmax, for equal work, is {verdict}.")
-    if "cuda" in ops.backends():
-        print(f"\n{torch.cuda.get_device_name()}")
-        for dtype, batch in [(torch.float32, 2), (torch.float16, 2), (torch.float16, 16)]:
-            table("cuda", dtype, batch)
+    print(f"\n{backend}, float32. The peers do no OSP; ratios: without it, with it")
+    times = ["op", "op with OSP", "explicit", "SDPA, no heat"]
+    print_row(["N x heads", *times, "vs explicit", "vs SDPA", "scratch", "probabilities"])
+    lowest = min(compare(queries, heads, backend) for queries, heads in SHAPES)
+    verdict = "met" if lowest >= LEAST_RATIO else "MISSED"
+    print(f"The aim of {LEAST_RATIO}x the explicit softmax, for equal work, is {verdict}.")
 
 
 if __name__ == "__main__":

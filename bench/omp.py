@@ -48,7 +48,7 @@ def torch_loop(target: Tensor, atoms: Tensor, steps: int) -> tuple[Tensor, list[
 
 def check(result: ops.OMPResult, targets: Tensor, atoms: Tensor) -> None:
     """Exit unless the residuals are orthogonal and a sample of supports is scikit-learn's."""
-    support, residual = result.support.cpu(), result.residual.cpu()
+    support, residual = result.support, result.residual
     overlap = torch.einsum("bmd,bd->bm", atoms[support], residual).abs().max()
     codes = orthogonal_mp(
         atoms.double().numpy().T, targets[:50].double().numpy().T, n_nonzero_coefs=support.shape[1]
@@ -104,21 +104,6 @@ def against_loop(size: int, steps: int, backend: str) -> None:
     report(f"1 target, {size:,} prepared atoms, {steps} steps", "torch loop", seconds)
 
 
-def on_gpu(batch: int, size: int, dim: int, steps: int) -> None:
-    targets, atoms = coherent(batch, size, dim)
-    inputs = targets.cuda(), atoms.cuda()
-    check(ops.omp(*inputs, max_atoms=steps, backend="cuda"), targets, atoms)
-    seconds = medians(
-        {
-            "ours": lambda: ops.omp(*inputs, max_atoms=steps, backend="cuda"),
-            "peer": lambda: ops.omp(*inputs, max_atoms=steps, backend="torch"),
-        },
-        calls=3,
-    )
-    work = f"{torch.cuda.get_device_name()}: {batch:,} targets, {size:,} atoms, {steps} steps"
-    report(f"{work}, d = {dim}", "torch twin", seconds)
-
-
 def main() -> None:
     levels = [name for name in ops.backends() if name.startswith("cpu")]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -131,8 +116,6 @@ def main() -> None:
     against_spams(4096, 1000, 32, backend)
     for size in (100, 1000, 5000):
         against_loop(size, 8, backend)
-    if "cuda" in ops.backends():
-        on_gpu(5000, 1024, 256, 32)
 
 
 if __name__ == "__main__":

@@ -117,22 +117,6 @@ def many_bags(counts: list[int], backend: str | None) -> None:
         )
 
 
-def on_gpu() -> None:
-    """Print the bandwidth that the CUDA kernels reach."""
-    bag, labels = (tensor.cuda() for tensor in residuals())
-    print(torch.cuda.get_device_name())
-    for count in (1, 8, 256):
-        bags, init = bag.repeat(count, 1, 1), labels.expand(count, -1)
-
-        def run(bags: Tensor = bags, init: Tensor = init) -> ops.SemiNMFResult[Tensor]:
-            return ops.semi_nmf(bags, init=init, max_iter=STEPS, tol=0, backend="cuda")
-
-        fit = run()
-        check(bag, fit.codes[-1], fit.atoms[-1], "cuda", 1.02)
-        step = medians({"cuda": run}, rounds=5)["cuda"] / STEPS
-        print(f"  {count} bags: {step * 1e3:.3f} ms, {bags.nbytes / step / 1e9:.0f} GB/s")
-
-
 def main() -> None:
     """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -150,8 +134,6 @@ def main() -> None:
     if child.exitcode:
         raise SystemExit(child.exitcode)
     one_bag(options.backend, 3 if options.quick else 9)
-    if "cuda" in ops.backends():
-        on_gpu()
 
 
 if __name__ == "__main__":
