@@ -14,6 +14,8 @@ from support.tiny_models import photo
 from unghost import OSP, UnghostError, UnghostWarning
 from unghost.attribution import explanation
 from unghost.attribution.plan import as_prompts
+from unghost.attribution.presets import Preset
+from unghost.attribution.settings import Settings
 from unghost.cli.options import ModelFlags
 from unghost.data.sources import open_source
 from unghost.runs import job
@@ -67,6 +69,16 @@ def refusal(run_cli, monkeypatch):
 )
 def test_text(refusal, command, flags, limit):
     assert limit in refusal(command, "a.png", "-p", "cat", *flags())
+
+
+@pytest.mark.parametrize("kind", ["dictionary", "preset"])
+def test_what_could_not_be_opened_is_not_saved(kind, tmp_path):
+    words = unghost.dictionary.Dictionary({}, shared=[f"{n}" + "a" * 99_000 for n in range(680)])
+    large = words if kind == "dictionary" else Preset(Settings(osp=OSP(words)))
+    path = written(tmp_path / "saved.json", "earlier")
+    with pytest.raises(UnghostError, match="64 MiB"):
+        large.save(path)
+    assert path.read_text() == "earlier"
 
 
 def test_pixels(refusal):

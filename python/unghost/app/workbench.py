@@ -23,7 +23,6 @@ from unghost.attribution.settings import OSP
 from unghost.attribution.views import Camera, Layout, Scene, Shot
 from unghost.data.images import ImageLike, digest, load_image
 from unghost.models.diffusion import Diffusion
-from unghost.models.encoder import plain_computation
 
 _PREVIEW = (512, 512)
 _MOST_COLUMNS = 128
@@ -124,19 +123,10 @@ class Workbench:
         with _noted() as notes:
             settings = self._explainer._settings({"method": method, "osp": osp, "scale": "raw"})
             plan = self._explainer._plan(list(question.prompts), settings)
-            result = plan.explain(photo.preview, self._scene(photo, plan.layout))
+            scene = self._scenes.get(photo.key, lambda: Scene(photo.shot.blank, {}))
+            self._camera.complete(scene, photo.shot, plan.layout)
+            result = plan.explain(photo.preview, scene)
         return _Column(result.grids, result._presence, result._projection, notes)
-
-    def _scene(self, photo: Photo, layout: Layout) -> Scene:
-        if isinstance(self._encoder, Diffusion):
-            return self._scenes.get(photo.key, lambda: self._camera.encode([photo.shot])[0])
-        scene = self._scenes.get(photo.key, lambda: Scene(photo.shot.blank, {}))
-        views = [(layout.grid, box) for box in layout.boxes]
-        if new := [view for view in views if view not in scene._traces]:
-            with plain_computation(self._encoder.device):
-                traces = self._encoder.trace_pixels([photo.shot.views[v] for v in new], layout.grid)
-            scene._traces.update(zip(new, traces, strict=True))
-        return scene
 
 
 class _Recent(Generic[T]):

@@ -10,11 +10,10 @@ from typing import Any
 
 from unghost import _checks
 from unghost._errors import UnghostError
-from unghost._files import write_json
 from unghost.attribution.methods import SCALINGS
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.files import describe
-from unghost.data.text import parse_json, read_text
+from unghost.data.text import parse_json, read_text, write_readable_json
 from unghost.dictionary.mapping import Dictionary, from_json, to_json
 
 FORMAT, FORMAT_VERSION = "unghost-preset", 1
@@ -70,7 +69,7 @@ class Preset:
             )
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
         tuned = {"tuned_model": self.tuned_model, "tuned_images": dict(self.tuned_images)}
-        write_json(path, content | tuned)
+        write_readable_json(path, content | tuned)
 
 
 PresetLike = str | os.PathLike[str] | Preset

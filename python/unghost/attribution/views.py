@@ -109,12 +109,26 @@ class Camera:
                 scene.latents.update({s: encoder.encode(i, s) for s, i in shot.resized.items()})
             return scenes
         for grid, boxes in self._boxes.items():
-            with plain_computation(encoder.device):
-                pixels = [shot.views[grid, box] for shot, box in product(shots, boxes)]
-                traces = encoder.trace_pixels(pixels, grid)
-            for (scene, box), trace in zip(product(scenes, boxes), traces, strict=True):
-                scene._traces[grid, box] = trace
+            _trace(encoder, shots, scenes, grid, list(boxes))
         return scenes
+
+    def complete(self, scene: Scene, shot: Shot, layout: Layout) -> None:
+        """Encode those of a layout's views that `scene` lacks."""
+        if isinstance(self._encoder, Diffusion):
+            if not scene.latents:
+                scene.latents.update(self.encode([shot])[0].latents)
+        elif new := [box for box in layout.boxes if (layout.grid, box) not in scene._traces]:
+            _trace(self._encoder, [shot], [scene], layout.grid, new)
+
+
+def _trace(
+    encoder: DualEncoder, shots: Sequence[Shot], scenes: list[Scene], grid: Grid, boxes: list[Box]
+) -> None:
+    with plain_computation(encoder.device):
+        pixels = [shot.views[grid, box] for shot, box in product(shots, boxes)]
+        traces = encoder.trace_pixels(pixels, grid)
+    for (scene, box), trace in zip(product(scenes, boxes), traces, strict=True):
+        scene._traces[grid, box] = trace
 
 
 def encode(

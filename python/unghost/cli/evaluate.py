@@ -56,7 +56,7 @@ def evaluate(
 ) -> None:
     """Measure plain and OSP maps against a dataset's masks."""
     from unghost import evaluation
-    from unghost.evaluation._deferred import DeferredExplainer
+    from unghost.attribution.deferred import DeferredExplainer
     from unghost.evaluation._protocols import PROTOCOLS
 
     options, opened = options_for_each(maps, method), layout.open(dataset)
@@ -105,7 +105,7 @@ def tune(
 ) -> None:
     """Search the threshold, max-atoms and max-cosine on 20 images (--limit), and write a preset."""
     from unghost import evaluation
-    from unghost.evaluation._deferred import DeferredExplainer
+    from unghost.attribution.deferred import DeferredExplainer
 
     options, opened = maps.options(method), layout.open(dataset)
     explainer = DeferredExplainer(model.load)

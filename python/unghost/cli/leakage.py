@@ -40,8 +40,8 @@ def leakage(
 ) -> None:
     """Show which labels ghost onto which: from text alone, on a dataset, or in one image."""
     from unghost import evaluation
+    from unghost.attribution.deferred import DeferredExplainer
     from unghost.evaluation import _ghost_sources, _leakage, _leakage_study
-    from unghost.evaluation._deferred import DeferredExplainer
 
     explainer, place = DeferredExplainer(model.load), Place(out)
     result: Leakage | LeakageStudy | GhostSources

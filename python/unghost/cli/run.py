@@ -53,15 +53,26 @@ def run(
 ) -> None:
     """Measure every prompt on every image of a dataset, into Parquet shards."""
     from unghost._places import Place
-    from unghost.data.sources import open_source
-    from unghost.runs.job import SKIPPED_FILE, Job
+    from unghost.attribution.deferred import DeferredExplainer
+    from unghost.runs import job
 
-    job = Job(keep_maps, shard_size, batch_size, memory_mb, **cluster.arguments())
     options, place = maps.options(method, osp), Place(out)
     given = prompts.read() if prompts.prompt or prompts.prompts_file else None
-    listed = open_source(source, image_root=images, folder_labels=folder_labels)
     try:
-        result = job.run(model.load, listed, given, place, options)
+        result = job.run(
+            DeferredExplainer(model.load),
+            source,
+            given,
+            out=out,
+            image_root=images,
+            folder_labels=folder_labels,
+            keep_maps=keep_maps,
+            shard_size=shard_size,
+            batch_size=batch_size,
+            memory_mb=memory_mb,
+            **cluster.arguments(),
+            **options,
+        )
     except KeyboardInterrupt:
         note(f"Stopped. Finished shards are safe in {place}: the same command resumes.")
         raise typer.Exit(_INTERRUPTED) from None
@@ -77,5 +88,5 @@ def run(
     for each in skipped[:_MOST_SKIPPED_SHOWN]:
         print_line(f"Skipped {each.item}: {each.reason}")
     if len(skipped) > _MOST_SKIPPED_SHOWN:
-        print_line(f"All are listed in {place}/{SKIPPED_FILE}")
+        print_line(f"All are listed in {place}/{job.SKIPPED_FILE}")
     note(f"The results are in {place}. Browse them: unghost report {place}")

@@ -8,6 +8,7 @@ import unicodedata
 from typing import Any
 
 from unghost._errors import UnghostError
+from unghost._files import json_bytes, write_atomically
 from unghost.data.files import describe, open_file
 
 MAX_TEXT_BYTES = 64 * 2**20
@@ -28,6 +29,16 @@ _FENCE = re.compile(r"```[ \t]*(?:json\w*)?\s*(?=[\[{])", re.IGNORECASE)
 _OPENING_A_LINE = re.compile(r"^[ \t]*(?=[\[{])", re.MULTILINE)
 _OPENING = re.compile(r"(?=[\[{])")
 _MORE_JSON = re.compile(r'\A\s*[,\]}"]|[\[{]\s*"')
+
+
+def write_readable_json(path: str | os.PathLike[str], content: object) -> None:
+    """Write a file that `read_text` will take, or none."""
+    if len(data := json_bytes(content)) > MAX_TEXT_BYTES:
+        raise UnghostError(
+            f"{describe(path)} would be over the limit of {MAX_TEXT_BYTES >> 20} MiB for text, and "
+            "could not be opened again: keep fewer distractors, or split the classes."
+        )
+    write_atomically(path, data)
 
 
 def read_text(

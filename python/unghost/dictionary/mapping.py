@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from unghost._errors import UnghostError
-from unghost._files import write_json
+from unghost.data.text import write_readable_json
 from unghost.dictionary.names import LabelIndex, as_words, folded_name
 
 FORMAT = "unghost-dictionary"
@@ -60,7 +60,7 @@ class Dictionary(Mapping[str, Words]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that `load`, `OSP(dictionary=...)` and `--dictionary` read."""
-        write_json(os.path.expanduser(path), to_json(self))
+        write_readable_json(os.path.expanduser(path), to_json(self))
 
     def get(self, prompt: str, default: Any = None) -> Any:
         """As `[prompt]`. Without an entry: the shared words or, if there are none, `default`."""

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from unghost._drawing import png
-from unghost._metric_titles import LOWER_IS_BETTER, TITLES
+from unghost._evaluation_names import LOWER_IS_BETTER, TITLES
 from unghost.evaluation._pair_scores import THRESHOLDS
 
 _PLOTTED = ("auroc", "miou", "pointing", "hallucination")

@@ -9,6 +9,7 @@ from typing import Any
 
 from unghost import _tabled
 from unghost._errors import UnghostError, UnghostWarning
+from unghost._evaluation_names import FORMAT, FORMAT_VERSION, MAPS_FILE
 from unghost._files import write_atomically
 from unghost._places import Place
 from unghost.evaluation._maps import MapSpool
@@ -18,9 +19,7 @@ from unghost.evaluation._spool import Spool
 from unghost.evaluation._summary import Summary
 from unghost.evaluation._table import markdown
 
-FORMAT_VERSION = 1
 JSON_FILE = _tabled.JSON_FILE
-MAPS_FILE = "maps.parquet"
 FILES = (
     *_tabled.FILES,
     MAPS_FILE,
@@ -105,7 +104,7 @@ def measure(
             warnings.warn(message, UnghostWarning, stacklevel=3)
     described = {(arm.plan.settings.method, arm.name): arm.plan for arm in arms}
     content = {
-        "format": "unghost-evaluation",
+        "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model": arms[0].encoder.name,
         **walk.describe(),

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unghost._errors import UnghostWarning
-from unghost._metric_titles import TITLES
+from unghost._evaluation_names import TITLES
 from unghost.attribution.plan import Plan
 from unghost.attribution.presence import presence
 from unghost.evaluation._metrics import (

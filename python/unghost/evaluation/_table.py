@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from unghost._metric_titles import LOWER_IS_BETTER, TITLES
+from unghost._evaluation_names import LOWER_IS_BETTER, TITLES
 from unghost._text import account, markdown_table, markdown_text
 
 

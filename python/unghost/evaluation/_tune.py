@@ -12,7 +12,7 @@ import numpy as np
 
 from unghost import _checks
 from unghost._errors import UnghostError, UnghostWarning
-from unghost._metric_titles import LOWER_IS_BETTER
+from unghost._evaluation_names import LOWER_IS_BETTER
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
 from unghost.attribution.presets import Preset

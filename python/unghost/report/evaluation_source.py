@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from unghost._errors import UnghostError
+from unghost._evaluation_names import FORMAT, FORMAT_VERSION, MAPS_FILE
 from unghost._places import Location, Place
+from unghost._tabled import JSON_FILE
 from unghost.data.datasets import Dataset, open_dataset
 from unghost.report.evaluation_tables import metric_tables, plots, worst_pairs
 from unghost.report.source import BATCH_ROWS, Map, Row, Source
 
-JSON_FILE, MAPS_FILE = "evaluation.json", "maps.parquet"
-FORMAT, FORMAT_VERSION = "unghost-evaluation", 1
 _COLUMNS = ["image", "prompt", "arm", "presence", "peak", "area", "labelled"]
 _GRIDS_AT_ONCE = 1024
 _FACTS = ("model", "dataset", "images", "cut", "negatives", "coverage", "seed")

@@ -10,11 +10,11 @@ from operator import itemgetter
 from typing import Any
 
 from unghost._errors import UnghostError
+from unghost._evaluation_names import LOWER_IS_BETTER, TITLES
 from unghost._html import base64_text
-from unghost._metric_titles import LOWER_IS_BETTER, TITLES
 from unghost._places import Place
+from unghost._tabled import ROWS_FILE
 
-_ROWS_FILE = "rows.csv"
 _WORST_PAIRS = 50
 _PLOT = re.compile(r"(metrics|thresholds)-([a-z-]+)\.png")
 _PLOT_TITLES = {"metrics": "Metrics", "thresholds": "mIoU by threshold"}
@@ -56,10 +56,10 @@ def plots(place: Place) -> list[tuple[str, str]]:
 
 def worst_pairs(place: Place) -> dict[str, Any] | None:
     """All that an evaluation without maps can say about single images."""
-    if not place.exists(_ROWS_FILE):
+    if not place.exists(ROWS_FILE):
         return None
     names = ("image", "positive", "negative", "protocol", "method", "scale", "arm")
-    with place.open(_ROWS_FILE) as stream:
+    with place.open(ROWS_FILE) as stream:
         rows = csv.DictReader(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""))
         try:
             worst = heapq.nsmallest(_WORST_PAIRS, rows, key=lambda row: float(row["auroc"]))
@@ -69,7 +69,7 @@ def worst_pairs(place: Place) -> dict[str, Any] | None:
             ]
         except (csv.Error, KeyError, TypeError, ValueError) as error:
             raise UnghostError(
-                f"{place}/{_ROWS_FILE} is damaged: copy it again, or delete it."
+                f"{place}/{ROWS_FILE} is damaged: copy it again, or delete it."
             ) from error
     return {
         "about": "Lowest paired AUROC first.",

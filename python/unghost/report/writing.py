@@ -7,7 +7,8 @@ from unghost import _checks
 from unghost._errors import UnghostError
 from unghost._files import make_folder, write_atomically
 from unghost._places import Location, Place, is_url
-from unghost.report.evaluation_source import JSON_FILE, EvaluationSource
+from unghost._tabled import JSON_FILE
+from unghost.report.evaluation_source import EvaluationSource
 from unghost.report.page import report_html
 from unghost.report.run_source import RunSource
 from unghost.report.source import Source

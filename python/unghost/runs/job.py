@@ -68,13 +68,13 @@ def run(
     """
     if not isinstance(explainer, Explainer):
         raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
-    job = Job(keep_maps, shard_size, batch_size, memory_mb, ray, workers)
+    job = _Job(keep_maps, shard_size, batch_size, memory_mb, ray, workers)
     source = open_source(images, image_root=image_root, folder_labels=folder_labels)
-    return job.run(lambda: explainer, source, prompts, Place(out), options)
+    return job.run(explainer, source, prompts, Place(out), options)
 
 
 @dataclass(frozen=True)
-class Job:
+class _Job:
     keep_maps: int | None
     shard_size: int | None
     batch_size: int
@@ -91,18 +91,17 @@ class Job:
 
     def run(
         self,
-        load: Callable[[], Explainer],
+        explainer: Explainer,
         source: Source,
         prompts: str | Iterable[str] | None,
         place: Place,
         options: Options,
     ) -> Run:
-        """`load` is called once all that can be refused without the model has passed."""
         shared, every = _prompts(source, prompts)
         with exclusive(place) as check_lock:
             stored = earlier_run(place)
             left = Remainder(place, source, stored["root"] if stored else source.root)
-            explainer = load()
+            # The first use of the model, which may load here: all else has been checked.
             plan = explainer._plan(every, explainer._settings(options))
             asked = _describe(explainer, plan, len(shared)) | {"keep_maps": self.keep_maps}
             if stored:

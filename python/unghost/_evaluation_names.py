@@ -1,4 +1,7 @@
-"""What tables call the metrics. Here, since `unghost.evaluation` imports torch."""
+"""What an evaluation's files and metrics are called. Here, since reports import no torch."""
+
+FORMAT, FORMAT_VERSION = "unghost-evaluation", 1
+MAPS_FILE = "maps.parquet"
 
 TITLES = {
     "auroc": "Paired AUROC",

@@ -7,7 +7,7 @@ from unghost.attribution.explainer import Explainer
 
 
 class DeferredExplainer(Explainer):
-    """Loads on first use. This package's functions check their arguments before that."""
+    """Loads on first use. The jobs that take one check their arguments before that."""
 
     def __init__(self, load: Callable[[], Explainer]) -> None:
         self._pending = load
