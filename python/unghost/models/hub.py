@@ -19,7 +19,10 @@ def find(name: str, file: str) -> Path | None:
     with explained(name):
         try:
             return Path(hf_hub_download(name, file))
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 may lack the hub's error code, and the client then blames the network.
+            if 404 in _statuses(error):
+                return None
             raise
         except errors.EntryNotFoundError:
             return None
@@ -32,7 +35,8 @@ def is_cached(name: str, file: str) -> bool:
 
 def read_json(name: str, *files: str) -> dict[str, Any]:
     """The first of `files` that the model has."""
-    failure = UnghostError(f"{name} has no {files[0]}: save the model and its processor there.")
+    advice = "save the model and its processor there" if Path(name).is_dir() else "check the name"
+    failure = UnghostError(f"{name} has no {files[0]}: {advice}.")
     for file in files:
         try:
             path = find(name, file)
@@ -71,7 +75,6 @@ def _diagnose(name: str, part: str, error: BaseException) -> UnghostError:
     def caused_by(kind: type[BaseException]) -> bool:
         return any(isinstance(cause, kind) for cause in causes)
 
-    statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
     if caused_by(errors.GatedRepoError):
         return UnghostError(
             f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`."
@@ -83,7 +86,7 @@ def _diagnose(name: str, part: str, error: BaseException) -> UnghostError:
             f"There is no folder or public model named {name}: check the spelling, or run "
             "`hf auth login` if it is private."
         )
-    if statuses & {401, 403}:
+    if _statuses(error) & {401, 403}:
         return UnghostError(
             f"The hub refused access to {name}: check the spelling, your token and your proxy."
         )
@@ -96,6 +99,10 @@ def _diagnose(name: str, part: str, error: BaseException) -> UnghostError:
         return pickle_refused(name)
     first_line = str(error).strip().partition("\n")[0]
     return UnghostError(f"Could not load {part}{name}: {first_line}")
+
+
+def _statuses(error: BaseException) -> set[int | None]:
+    return {getattr(getattr(c, "response", None), "status_code", None) for c in _causes(error)}
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
