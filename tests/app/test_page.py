@@ -137,6 +137,11 @@ def test_uploads_are_read_by_load_image_and_deleted(page, server, tmp_path):
     assert [p for p in server.uploads.rglob("*") if p.is_file() and p.stat().st_size] == []
 
 
+def test_no_event_can_be_lost_in_gradios_queue(page):
+    events = page.evaluate("window.gradio_config.dependencies")
+    assert {event["queue"] for event in events} == {False}
+
+
 def test_only_its_own_page_is_served(server):
     address = urlsplit(server.url)
 

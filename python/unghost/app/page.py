@@ -1,6 +1,8 @@
 """The page's controls. Messages go through `markup`: a toast would read them as HTML."""
 
+import asyncio
 import tempfile
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from unghost.data.files import describe
 _EXAMPLE_PROMPTS = "helmet, space shuttle, dog"
 _FIRST_METHODS = ("densecam", "legrad", "daam")
 _SET_OPACITY = "(value) => { document.body.style.setProperty('--ug-opacity', value); }"
+# No queue: Gradio's loses the answer to an event that joins just as the last one's stream closes.
+_EVENT: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "queue": False}
 _SCALE_HELP = {
     "calibrated": "calibrated stays dark for what is absent.",
     "minmax": "minmax stretches each map to full brightness.",
@@ -60,23 +64,32 @@ def build_page(bench: Workbench) -> gr.Blocks:
                 words = _words()
                 results = gr.HTML(elem_id="results", min_height=200)
 
-        private: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
-        compare = private | {
-            "fn": actions.compare,
+        compare = _EVENT | {
+            "fn": _in_order(actions.compare),
             "inputs": [photo, *words, *choices],
             "outputs": results,
             "show_progress": "minimal",
             "preprocess": False,  # a half-typed number gets our message, not Gradio's traceback
             "trigger_mode": "always_last",
-            "concurrency_id": "model",
         }
         shown = [photo, card, problem]
-        gr.on([page.load, example.click], actions.example, None, shown, **private).then(**compare)
-        upload.upload(actions.upload, upload, [*shown, upload], **private).then(**compare)
+        gr.on([page.load, example.click], actions.example, None, shown, **_EVENT).then(**compare)
+        upload.upload(actions.upload, upload, [*shown, upload], **_EVENT).then(**compare)
         typed = [event for box in words for event in (box.submit, box.blur)]
         gr.on([*typed, *(choice.change for choice in choices)], **compare)
-        opacity.change(None, opacity, js=_SET_OPACITY, **private)
+        opacity.change(None, opacity, js=_SET_OPACITY, **_EVENT)
     return page
+
+
+def _in_order(action: Callable[..., str]) -> Callable[..., Awaitable[str]]:
+    """First come, first served, so that an old answer does not replace a newer one."""
+    turn = asyncio.Lock()
+
+    async def act(*inputs: Any) -> str:
+        async with turn:
+            return await asyncio.to_thread(action, *inputs)
+
+    return act
 
 
 def _words() -> list[gr.Textbox]:
@@ -121,13 +134,7 @@ def _choices(bench: Workbench) -> tuple[list[Any], gr.Slider]:
             info="Distractors this similar to the prompt stay in.",
             interactive=False,
         )
-    automatic.change(
-        lambda on: gr.update(interactive=not on),
-        automatic,
-        cosine,
-        api_visibility="private",
-        show_progress="hidden",
-    )
+    automatic.change(lambda on: gr.update(interactive=not on), automatic, cosine, **_EVENT)
     return [methods, scale, atoms, automatic, cosine], opacity
 
 
