@@ -80,6 +80,15 @@ def test_a_run_killed_twice_equals_an_unbroken_one(run_cli, model_folder, photos
     assert not list(Path("out").rglob("*.partial"))
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_says_how_to_go_on(run_cli, model_folder, photos, monkeypatch):
     command = ["run", photos, "-p", "cat", "--model", model_folder, "--shard-size", 4]
     commit = shards.commit
