@@ -3,6 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from unghost.models import matmul
+from unghost.models.layers import Linear
 from unghost.ops import _onednn
 from unghost.ops._matmul import row_products
 
@@ -36,6 +37,18 @@ def test_onednn_matches_float64(layer, shape, strided):
         assert calls.onednn == 2
         torch.testing.assert_close(without, expected.float())
         torch.testing.assert_close(with_bias, (expected + layer.bias).float())
+
+
+@pytest.mark.parametrize("shape", [(40, 130), (3, 20, 130)])
+@pytest.mark.usefixtures("layer")
+def test_pull_backs_through_onednn_match_autograd(shape):
+    fused = torch.nn.Linear(600, 260)
+    second_half = Linear.of(fused).split(2)[1]
+    grad, x = torch.randn(shape), torch.zeros(*shape[:-1], 600, requires_grad=True)
+    with torch.no_grad(), Calls() as calls:
+        pulled = second_half.pull_back(grad)
+    assert calls.onednn == 1
+    torch.testing.assert_close(pulled, torch.autograd.grad(fused(x)[..., 130:], x, grad)[0])
 
 
 @pytest.mark.parametrize(("precision", "expected_calls"), [("highest", 1), ("medium", 0)])

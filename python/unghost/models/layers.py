@@ -50,7 +50,7 @@ class Linear:
     def pull_back(self, grad: Tensor) -> Tensor:
         if self.gain is not None:
             grad = grad * self.gain.to(grad.dtype)
-        return grad @ self.weight.to(grad.dtype)
+        return linear(grad, self.weight.to(grad.dtype).T)
 
 
 @dataclass(frozen=True)

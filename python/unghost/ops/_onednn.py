@@ -1,6 +1,6 @@
 """Products through oneDNN, on the CPUs where torch's default is slower.
 
-For float32 torch calls MKL, which on AMD's AVX-512 cores is about a quarter slower than oneDNN.
+For float32 torch calls MKL, which on AMD's AVX-512 cores takes up to twice as long as oneDNN.
 """
 
 from functools import cache
@@ -29,7 +29,7 @@ def suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and weight.numel() >= _FEWEST_WEIGHTS
         and input.numel() >= _FEWEST_ROWS * weight.shape[1]
         and all(map(_is_plain_float, tensors))
-        and weight.is_contiguous()
+        and (weight.is_contiguous() or weight.T.is_contiguous())
         # The op has no gradient.
         and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
         and not torch.is_autocast_enabled("cpu")
