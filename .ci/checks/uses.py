@@ -171,8 +171,7 @@ def app() -> None:
         for event in (load, compare):
             data = [values[each] for each in event["inputs"]]
             request = {"fn_index": event["id"], "data": data, "session_hash": "check"}
-            fetch("/gradio_api/queue/join", request)
-            shown = fetch("/gradio_api/queue/data?session_hash=check")
+            shown = fetch("/gradio_api/run/predict", request)
         assert "ug-panel" in shown, shown[:1000]
 
 
