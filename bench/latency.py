@@ -22,7 +22,7 @@ import unghost
 from subjects import MANY_PROMPTS, SIGLIP, clip_b16, sd2_base
 from timing import machine, medians
 from unghost.attribution.methods import METHODS
-from unghost.models.loading import choose_device
+from unghost.models.runtime import choose_device
 
 COUNTS = (1, 80, 1000)
 

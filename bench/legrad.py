@@ -20,7 +20,7 @@ import unghost
 from subjects import FEW_PROMPTS as PROMPTS
 from subjects import SIGLIP, clip_b16
 from timing import machine, medians
-from unghost.models.matmul import fast_linear_layers
+from unghost.models.runtime import fast_linear_layers
 
 LAYERS = 2
 

@@ -25,7 +25,7 @@ from subjects import MANY_PROMPTS as MANY
 from timing import machine, medians
 from unghost.data.collections import find_images
 from unghost.data.images import load_image
-from unghost.models.matmul import fast_linear_layers
+from unghost.models.runtime import fast_linear_layers
 
 LEGRAD = {"method": "legrad", "scale": "minmax"}
 CASES: dict[str, tuple[list[str], dict[str, Any]]] = {

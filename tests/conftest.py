@@ -48,7 +48,7 @@ def siglip():
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of views in each forward pass of the vision tower."""
-    from unghost.models.encoder import DualEncoder
+    from unghost.models.vit.encoder import DualEncoder
 
     passes, trace = [], DualEncoder.trace_pixels
 

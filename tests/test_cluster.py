@@ -20,9 +20,9 @@ import ray
 import psutil  # Ray brings its own copy
 
 from unghost import UnghostError, UnghostWarning
-from unghost._cluster import Crew, check, crew, spread
-from unghost._cluster.connection import connected
-from unghost._cluster.seats import Seat, plan_seats
+from unghost._utils.cluster import Crew, check, crew, spread
+from unghost._utils.cluster.connection import connected
+from unghost._utils.cluster.seats import Seat, plan_seats
 
 # Workers cannot import this file, so what they run is nested, and travels by value.
 
@@ -149,7 +149,7 @@ def test_the_callers_connection_is_kept_and_closing_kills_the_actors(ray_cluster
 def test_a_new_cluster_stays_on_loopback_and_ends_with_the_job():
     script = """
 import json, ray, psutil
-from unghost._cluster import spread
+from unghost._utils.cluster import spread
 for _ in spread(lambda: abs, [1], ray=True):
     started = psutil.Process().children(recursive=True)
     sockets = [s for p in started for s in p.net_connections()]

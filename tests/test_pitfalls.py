@@ -25,7 +25,7 @@ from support.tiny_models import photo
 from unghost import OSP, Explainer, UnghostError, UnghostWarning, concepts, evaluation, ops
 from unghost.concepts import _prompts
 from unghost.models import hub
-from unghost.models.tower import VisionTower
+from unghost.models.vit.tower import VisionTower
 from unghost.report.writing import write_report
 
 FEW = OSP(["road", "sky"], max_cosine=None)

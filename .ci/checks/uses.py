@@ -126,7 +126,7 @@ def sam() -> None:
     from safetensors.torch import save_file
     from segment_anything import sam_model_registry
 
-    from unghost.models.sam import load_segmenter
+    from unghost.models.auxiliary.sam import load_segmenter
 
     torch.manual_seed(0)
     model = sam_model_registry["vit_b"]().requires_grad_(False)

@@ -8,7 +8,7 @@ import torch
 
 from support.slow_daam import SlowDaam, letters, project, text_states
 from support.tiny_diffusion import BUILDERS
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.attribution.generation import trace_generation
 
 PROMPT, GRID = "A cathedral, a Hot dog and a cat", (10, 13)

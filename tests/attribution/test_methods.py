@@ -9,7 +9,7 @@ from sklearn.linear_model import orthogonal_mp
 import unghost
 from support.slow_methods import Slow, library_text_embeddings
 from support.tiny_models import BUILDERS, photo
-from unghost.models import trace
+from unghost.models.vit import trace
 
 METHODS = ["cam", "gradcam", "legrad", "chefercam", "attentioncam"]
 PROMPTS = ["cat", "hot dog", "giraffe"]

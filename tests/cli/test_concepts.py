@@ -16,7 +16,7 @@ from support import pickling_crew
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, write_scenes
 from support.tiny_lvlms import BUILDERS
 from support.tiny_scorers import save_tiny_bert
-from unghost._places import Place
+from unghost._utils.storage import Storage
 from unghost.concepts import _alignment, _discover, _model
 from unghost.models.lvlm import load_lvlm
 
@@ -109,7 +109,7 @@ def test_discover_on_ray(run, any_cluster, monkeypatch):
 def test_evaluate_compares_and_keeps_the_dictionaries(run, judges, out):
     write_classes("classes")
     flags = ("--model", "scripted", "--decomposer", "semi-nmf", "--out", out, "--json")
-    content, place = json.loads(run("evaluate", "classes", *flags, *judges).out), Place(out)
+    content, place = json.loads(run("evaluate", "classes", *flags, *judges).out), Storage(out)
     assert content == json.loads(place.read("evaluation.json"))
     assert [each["top1"]["image"]["mean"] for each in content["results"]] == [1, 1]
     kept = place.names("dictionaries")

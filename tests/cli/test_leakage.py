@@ -9,7 +9,7 @@ from PIL import Image
 import unghost
 from support.tiny_datasets import write_coco
 from unghost import evaluation
-from unghost._places import Place
+from unghost._utils.storage import Storage
 
 IMAGE = "data/images/0000.png"
 TEXT, SOURCES, STUDY = ["-p", "a", "-p", "b"], ["--image", IMAGE, "-p", "a"], ["--dataset", "data"]
@@ -122,5 +122,5 @@ def test_a_mistake_is_one_line_before_the_model_loads(leakage, flags, message):
 def test_a_url_is_not_taken_for_a_folder(leakage, tmp_path):
     url = f"memory://{tmp_path.name}"
     printed = json.loads(leakage(*TEXT, "--out", url, "--json").out)
-    assert json.loads(Place(url).read("leakage.json")) == printed
+    assert json.loads(Storage(url).read("leakage.json")) == printed
     assert [path.name for path in Path().iterdir()] == ["data"]

@@ -7,7 +7,7 @@ from unghost.concepts import _discover
 from unghost.concepts._crops import Cropper, grid
 from unghost.concepts._photos import Photo
 from unghost.concepts._settings import Settings
-from unghost.concepts._work import open_work
+from unghost.concepts.work import open_work
 from unghost.data.images import digest
 
 

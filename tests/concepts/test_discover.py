@@ -21,7 +21,7 @@ from support.scripted_lvlm import (
 from support.tiny_lvlms import BUILDERS
 from unghost import UnghostError, UnghostWarning, concepts
 from unghost.concepts import _photos, _prompts
-from unghost.concepts._work import open_work
+from unghost.concepts.work import open_work
 from unghost.data.images import digest
 
 

@@ -8,7 +8,7 @@ from support import pickling_crew
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
 from unghost import UnghostError, concepts
 from unghost.concepts import _model
-from unghost.concepts._work import FILE, Work
+from unghost.concepts.work import FILE, Work
 
 any_cluster = pickling_crew.any_cluster
 

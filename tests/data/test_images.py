@@ -10,10 +10,10 @@ import tifffile
 import torch
 from PIL import Image, ImageCms
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.images import MAX_PIXELS, load_image
 
-pytestmark = pytest.mark.filterwarnings("error::unghost._errors.UnghostWarning")
+pytestmark = pytest.mark.filterwarnings("error::unghost._utils.errors.UnghostWarning")
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

@@ -1,6 +1,6 @@
 import pytest
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.labels import readable
 
 

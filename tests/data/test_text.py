@@ -1,6 +1,6 @@
 import pytest
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data import text as text_module
 from unghost.data.text import parse_json, read_text
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import nltk.data
 import pytest
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data import wordnet
 from unghost.data.labels import readable
 

@@ -1,9 +1,9 @@
 import pytest
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.words import read_words
 
-pytestmark = pytest.mark.filterwarnings("error::unghost._errors.UnghostWarning")
+pytestmark = pytest.mark.filterwarnings("error::unghost._utils.errors.UnghostWarning")
 
 TENCH = "tench, Tinca tinca"
 

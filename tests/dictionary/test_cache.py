@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 
-from unghost._errors import UnghostWarning
+from unghost._utils.errors import UnghostWarning
 from unghost.dictionary import cache as cache_module
 from unghost.dictionary.cache import EmbeddingCache
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::unghost._errors.UnghostWarning"),
+    pytest.mark.filterwarnings("error::unghost._utils.errors.UnghostWarning"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]
 # Forked children share the parent's torch, so they start at once.

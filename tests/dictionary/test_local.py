@@ -4,7 +4,7 @@ import pytest
 
 from unghost import UnghostWarning
 from unghost.dictionary import from_local_model
-from unghost.models.chat import ChatModel
+from unghost.models.auxiliary.chat import ChatModel
 
 
 def test_lists_are_filled_over_several_replies_and_cached(tmp_path, monkeypatch):

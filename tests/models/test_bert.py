@@ -6,7 +6,7 @@ import transformers
 
 from support.tiny_scorers import save_tiny_bert
 from unghost import UnghostError
-from unghost.models.bert import load_bert_scorer
+from unghost.models.auxiliary.bert import load_bert_scorer
 
 
 @pytest.fixture(scope="module")

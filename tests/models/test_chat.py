@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from unghost import UnghostError
-from unghost.models.chat import ChatModel
+from unghost.models.auxiliary.chat import ChatModel
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from PIL import Image
 from support.slow_daam import SlowDaam, letters, project, subtract_in_turn, text_states
 from support.tiny_diffusion import BUILDERS
 from unghost import ops
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.models.diffusion import KeyProjection, Query, load_diffusion, text, wrap_pipeline
 from unghost.models.diffusion.processor import cross_attention_layers, installed
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.tiny_diffusion import BUILDERS
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.models.diffusion import is_diffusion, load_diffusion, wrap_pipeline
 
 UNET = "unet/diffusion_pytorch_model.safetensors"

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from unghost.models import matmul
-from unghost.models.layers import Linear
-from unghost.ops import _onednn
-from unghost.ops._matmul import row_products
+from unghost.models import runtime
+from unghost.models.vit.layers import Linear
+from unghost.ops import matmul
+from unghost.ops.matmul import row_products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -20,7 +20,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.fixture
 def layer(monkeypatch):
-    monkeypatch.setattr(_onednn, "is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "is_faster", lambda: True)
     torch.manual_seed(0)
     return torch.nn.Linear(300, 260)
 
@@ -32,8 +32,8 @@ def test_onednn_matches_float64(layer, shape, strided):
     x = x if strided else x.contiguous()
     with torch.no_grad():
         expected = x.double() @ layer.weight.double().T
-        with Calls() as calls, matmul.fast_linear_layers(x.device):
-            with_bias, without = layer(x), _onednn.linear(x, layer.weight)
+        with Calls() as calls, runtime.fast_linear_layers(x.device):
+            with_bias, without = layer(x), matmul.linear(x, layer.weight)
         assert calls.onednn == 2
         torch.testing.assert_close(without, expected.float())
         torch.testing.assert_close(with_bias, (expected + layer.bias).float())
@@ -70,7 +70,7 @@ def test_the_ops_products_keep_full_precision(layer, precision, expected_calls):
 
 def test_gradients_and_autocast_stay_with_torch(layer):
     x = torch.randn(40, 300, requires_grad=True)
-    with matmul.fast_linear_layers(x.device):
+    with runtime.fast_linear_layers(x.device):
         layer(x).sum().backward()
         with torch.no_grad(), torch.autocast("cpu"):
             assert layer(x).dtype is torch.bfloat16

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support.tiny_models import photo
 from support.tiny_scorers import SAM_SIDE, save_tiny_sam
 from unghost import UnghostError
-from unghost.models.sam import Segmenter, load_segmenter
+from unghost.models.auxiliary.sam import Segmenter, load_segmenter
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from torch.profiler import profile
 
 from ops.attention_oracle import assert_attends, expected_keys, problem
 from unghost import ops
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 
 def test_the_output_is_laid_out_like_q(backend):

@@ -13,7 +13,7 @@ import torch
 from ops.attention_oracle import problem
 from ops.omp_oracle import assert_same, coherent
 from unghost import _native, ops
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.ops import _atoms, _backends
 
 GPU = torch.device("cuda", 0)

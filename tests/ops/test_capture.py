@@ -15,7 +15,7 @@ from ops.gpu import tensors_of
 from ops.omp_oracle import coherent
 from simt.emulator import emulated_cuda
 from unghost import _native, ops
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _backends, _capture
 
 TARGETS, ATOMS = coherent(3, 12, 10)

@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 from ops.omp_oracle import assert_is_omp, assert_same, coherent
 from unghost import ops
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 TARGETS, ATOMS = coherent(5, 20, 36, seed=20)
 

@@ -5,7 +5,7 @@ import torch
 
 from ops.semi_nmf_oracle import residuals
 from unghost import ops
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _bags
 
 BAGS = residuals(12, 8)[0].view(2, 6, 8)

@@ -4,7 +4,8 @@ import pytest
 
 import unghost
 from support.runs import results, start_doomed_actor
-from unghost import UnghostError, _cluster
+from unghost import UnghostError
+from unghost._utils import cluster
 from unghost.runs import shards, spreading
 
 
@@ -42,7 +43,7 @@ def test_a_worker_without_the_images_is_an_error_and_not_a_list_of_bad_images(
             away.rename(photos)
             yield shard
 
-    monkeypatch.setattr(_cluster, "spread", spread_to_another_disk)
+    monkeypatch.setattr(cluster, "spread", spread_to_another_disk)
     with pytest.raises(UnghostError, match=r"A worker cannot read '0000\.png'"):
         start(ray=True)
     assert unghost.load_run(tmp_path / "out").summary["shards"] == 0

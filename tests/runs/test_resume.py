@@ -18,7 +18,7 @@ import pytest
 import unghost
 from support.runs import results, stamps
 from unghost import OSP, UnghostError
-from unghost._places import Place
+from unghost._utils.storage import Storage
 from unghost.attribution.views import Camera
 from unghost.runs import lock, resume, shards
 
@@ -246,17 +246,17 @@ def test_foreign_damaged_and_newer_folders_are_named(start, tmp_path):
 def test_a_url_holds_the_same_run_and_resumes(start):
     url, local = f"memory://{uuid.uuid4().hex}/run", start()
     start(url)
-    Place(url).remove(shards.rows_name(1))
+    Storage(url).remove(shards.rows_name(1))
     start(url)
     remote = unghost.load_run(url)
     assert remote.table == local.table
     np.testing.assert_array_equal(remote.map("0005.png", "bus"), local.map("0005.png", "bus"))
-    assert [name for name in Place(url).names() if name.startswith(".")] == []
+    assert [name for name in Storage(url).names() if name.startswith(".")] == []
 
 
 def test_a_lease_keeps_a_second_writer_out_until_its_holder_is_gone(monkeypatch):
     monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
-    place = Place(f"memory://{uuid.uuid4().hex}")
+    place = Storage(f"memory://{uuid.uuid4().hex}")
 
     def can_take(held):
         place.write(lock.LEASE_FILE, json.dumps(held).encode())
@@ -287,12 +287,12 @@ def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch, code):
 
     monkeypatch.setattr("fcntl.flock", refuse)
     monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
-    with lock.exclusive(Place(tmp_path)):
+    with lock.exclusive(Storage(tmp_path)):
         assert [path.name for path in tmp_path.iterdir()] == [lock.LEASE_FILE]
 
 
 def test_a_lease_lost_during_an_upload_commits_no_rows_without_maps(start, monkeypatch):
-    place, write = Place(f"memory://{uuid.uuid4().hex}"), Place.write
+    place, write = Storage(f"memory://{uuid.uuid4().hex}"), Storage.write
 
     def write_and_be_taken_over(self, name, content):
         write(self, name, content)
@@ -301,7 +301,7 @@ def test_a_lease_lost_during_an_upload_commits_no_rows_without_maps(start, monke
             resume.sweep(self)
 
     monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(Place, "write", write_and_be_taken_over)
+    monkeypatch.setattr(Storage, "write", write_and_be_taken_over)
     with pytest.raises(UnghostError, match="Another process"):
         start(place.location)
     assert shards.finished(place) == [0]

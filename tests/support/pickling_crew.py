@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 from ray import cloudpickle
 
-from unghost import _cluster
+from unghost._utils import cluster
 from unghost.concepts import _errands
 
 
@@ -33,7 +33,7 @@ class NoCluster:
     address = "127.0.0.1:1"
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(_cluster, "Crew", PicklingCrew)
+        monkeypatch.setattr(cluster, "Crew", PicklingCrew)
         monkeypatch.setattr(_errands, "Crew", PicklingCrew)
 
     def lose_worker(self):

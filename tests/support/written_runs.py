@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from unghost._places import Place
+from unghost._utils.storage import Storage
 from unghost.runs import manifest, shards
 
 
@@ -16,7 +16,7 @@ def write_run(
 
     Each map is `grid` times its score. By default only its top left quarter is lit.
     """
-    place, scores = Place(folder), np.asarray(scores, np.float32)
+    place, scores = Storage(folder), np.asarray(scores, np.float32)
     grid = np.pad(np.ones((4, 4)), (0, 4)) if grid is None else grid
     settings = {"method": "densecam", "scale": "calibrated", "osp": {"max_atoms": 8}} | settings
     content = {

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from unghost._text import printable
+from unghost._utils.text import printable
 from unghost.app.workbench import Comparison, Pair, Photo
 from unghost.attribution.figure import overlay
 from unghost.attribution.methods import SCALINGS

@@ -10,7 +10,7 @@ from typing import Any
 import gradio as gr
 import skimage.data
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.app import markup
 from unghost.app.question import MOST_PROMPTS, Question, entries
 from unghost.app.workbench import Photo, Workbench

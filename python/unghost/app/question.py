@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.attribution.projection import DEFAULT_ATOMS
 from unghost.attribution.settings import OSP
 

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from unghost._errors import UnghostError
-from unghost._extras import import_extra
+from unghost._utils.errors import UnghostError, import_extra
 
 if TYPE_CHECKING:
     from unghost.attribution.explainer import Explainer

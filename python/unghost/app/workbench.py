@@ -12,8 +12,8 @@ from typing import Generic, TypeVar
 from PIL import Image
 from torch import Tensor
 
-from unghost import _checks
-from unghost._errors import UnghostWarning
+from unghost._utils import checks
+from unghost._utils.errors import UnghostWarning
 from unghost.app.question import Question
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.methods import METHODS, SCALINGS
@@ -97,8 +97,8 @@ class Workbench:
         return Photo(key, size, preview, shot, notes)
 
     def compare(self, photo: Photo, question: Question) -> Comparison:
-        _checks.one_of(question.scale, self.scales, "scale")
-        methods = _checks.some_of(question.methods, self.methods, "method")
+        checks.one_of(question.scale, self.scales, "scale")
+        methods = checks.some_of(question.methods, self.methods, "method")
         with self._lock:
             plain, with_osp = (
                 [self._column(photo, question, method, osp) for method in methods]

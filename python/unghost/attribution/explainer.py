@@ -9,8 +9,8 @@ from typing import Any, Unpack
 import torch
 from PIL import Image
 
-from unghost import _checks
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.options import Options, resolve
@@ -22,8 +22,8 @@ from unghost.attribution.views import encode
 from unghost.data.images import ImageLike, load_image
 from unghost.dictionary.embedder import TextEmbedder
 from unghost.models.diffusion import Diffusion, is_diffusion, load_diffusion, wrap_pipeline
-from unghost.models.encoder import DualEncoder
-from unghost.models.loading import load_encoder, wrap_model
+from unghost.models.vit.encoder import DualEncoder
+from unghost.models.vit.loading import load_encoder, wrap_model
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 
@@ -115,7 +115,7 @@ class Explainer:
         """`explain` for each image in turn, read lazily and encoded in batches."""
         if isinstance(images, str | bytes) or not isinstance(images, Iterable):
             raise UnghostError("explain_many takes a list of images: for one, use explain.")
-        batches = _batches(images, _checks.whole_number(batch_size, "batch_size"))
+        batches = _batches(images, checks.whole_number(batch_size, "batch_size"))
         plan = self._plan(as_prompts(prompts), self._settings(options))
         return (
             plan.explain(image, scene)

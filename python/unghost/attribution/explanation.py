@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.attribution.methods import SCALINGS
 from unghost.attribution.projection import Projection, Removed
 from unghost.attribution.settings import Settings

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image, ImageOps
 
-from unghost._drawing import png
-from unghost._text import printable
+from unghost._utils.plotting import png
+from unghost._utils.text import printable
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.methods import SCALINGS
 from unghost.attribution.views import resize

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.models.diffusion import KeyProjection, wrap_pipeline
 from unghost.models.diffusion.queries import words_of
 from unghost.models.diffusion.recording import Recording
@@ -40,7 +40,7 @@ class GenerationTrace:
         images = [(each, i) for each in self._recordings for i in range(len(each.prompts))]
         if not images:
             raise UnghostError("Nothing was traced: call the pipeline inside the `with` block.")
-        if _checks.whole_number(index, "index", 0) >= len(images):
+        if checks.whole_number(index, "index", 0) >= len(images):
             raise UnghostError(f"There is no image {index}: use 0 to {len(images) - 1}.")
         return images[index]
 
@@ -68,9 +68,9 @@ def trace_generation(
     """
     projection = KeyProjection(
         "omp",
-        _checks.fraction(beta, "beta"),
-        _checks.whole_number(max_atoms, "max_atoms", 0),
-        None if max_cosine is None else _checks.fraction(max_cosine, "max_cosine"),
+        checks.fraction(beta, "beta"),
+        checks.whole_number(max_atoms, "max_atoms", 0),
+        None if max_cosine is None else checks.fraction(max_cosine, "max_cosine"),
     )
     lists = _checked_distractors({} if distractors is None else distractors)
     if not isinstance(steer, bool):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any, TypedDict
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.attribution.presets import PresetLike, open_preset
 from unghost.attribution.settings import OSP, Settings
 
@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
 def resolve(options: Options, family: str) -> Settings:
     """The preset's settings for a model family, overridden by each option that is not `None`."""
     for name in options:
-        _checks.one_of(name, Options.__annotations__, "option")
+        checks.one_of(name, Options.__annotations__, "option")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     preset = open_preset(given.pop("preset", "default"))
     base = preset.settings_for(given.pop("method", None), family)

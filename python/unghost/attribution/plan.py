@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.methods import METHODS
 from unghost.attribution.methods.base import Recipe
@@ -21,8 +21,9 @@ from unghost.attribution.settings import KEY_SPACE, Settings
 from unghost.attribution.text_space import TextSpace
 from unghost.attribution.views import Layout, Scene
 from unghost.data.labels import check_prompt, readable
-from unghost.models.encoder import DualEncoder, plain_computation
-from unghost.models.tower import VisionTower, working_dtype
+from unghost.models.runtime import plain_computation
+from unghost.models.vit.encoder import DualEncoder
+from unghost.models.vit.tower import VisionTower, working_dtype
 
 MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
 # A plan holds about 15 KB for each prompt at a width of 768, so this many take 30 GB.

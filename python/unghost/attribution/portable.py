@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.attribution.explainer import Explainer
 from unghost.models.diffusion import Diffusion
-from unghost.models.encoder import DualEncoder
+from unghost.models.vit.encoder import DualEncoder
 
 Encoder = DualEncoder | Diffusion
 

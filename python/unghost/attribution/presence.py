@@ -5,8 +5,8 @@ from torch import Tensor
 
 from unghost.attribution.smoothing import smooth
 from unghost.attribution.views import Layout, Scene
-from unghost.models.heads import AttentionPoolHead
-from unghost.models.trace import Trace
+from unghost.models.vit.heads import AttentionPoolHead
+from unghost.models.vit.trace import Trace
 
 # Presence is one half where a prompt stands this many standard deviations above everyday words.
 MIDPOINT = 2.7

@@ -8,8 +8,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.attribution.methods import SCALINGS
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.files import describe
@@ -41,7 +41,7 @@ class Preset:
     def settings_for(self, method: str | None, family: str) -> Settings:
         if method is None:
             method = "daam" if family == "diffusion" else self.settings.method
-        _checks.one_of(method, SCALINGS, "method")
+        checks.one_of(method, SCALINGS, "method")
         if (method == "daam") != (family == "diffusion"):
             raise UnghostError(
                 f"{method} does not fit this model: daam is for Stable Diffusion, and the other "
@@ -95,12 +95,12 @@ def open_preset(preset: PresetLike) -> Preset:
 def _parse(content: Any) -> Preset:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UnghostError(f'"format" is not "{FORMAT}"; write one with `unghost tune`.')
-    version = _checks.whole_number(content.get("format_version"), '"format_version"')
+    version = checks.whole_number(content.get("format_version"), '"format_version"')
     if version != FORMAT_VERSION:
         raise UnghostError(f"format version {version} is unknown; upgrade unghost.")
     # A misspelt "tuned_images" would let the images that were tuned on into a report.
     for key in content:
-        _checks.one_of(key, _FILE_KEYS, "key")
+        checks.one_of(key, _FILE_KEYS, "key")
     settings = _object(content.get("settings"), "settings", Settings)
     if settings.get("osp") is not None:
         osp = _object(settings["osp"], "osp", OSP)
@@ -121,7 +121,7 @@ def _object(content: Any, name: str, kind: type) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UnghostError(f'"{name}" must be an object.')
     for key in content:
-        _checks.one_of(key, [each.name for each in fields(kind) if each.init], f"key of {name}")
+        checks.one_of(key, [each.name for each in fields(kind) if each.init], f"key of {name}")
     return dict(content)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unghost import ops
-from unghost._errors import UnghostWarning
+from unghost._utils.errors import UnghostWarning
 from unghost.attribution.settings import OSP
 from unghost.attribution.text_space import TextSpace
 from unghost.dictionary.distractors import PerPrompt

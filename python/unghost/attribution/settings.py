@@ -4,8 +4,8 @@ import re
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.attribution.methods import METHODS, SCALINGS
 from unghost.attribution.scales import SCALES
 from unghost.attribution.views import MOST_TILES
@@ -43,15 +43,15 @@ class OSP:
 
     def __post_init__(self) -> None:
         if self.max_atoms != "auto":
-            atoms = _checks.whole_number(self.max_atoms, "max_atoms", 0)
+            atoms = checks.whole_number(self.max_atoms, "max_atoms", 0)
             object.__setattr__(self, "max_atoms", atoms)
         if self.max_cosine is not None and self.max_cosine != "auto":
-            object.__setattr__(self, "max_cosine", _checks.fraction(self.max_cosine, "max_cosine"))
+            object.__setattr__(self, "max_cosine", checks.fraction(self.max_cosine, "max_cosine"))
             if self.max_cosine == 0:
                 raise UnghostError("max_cosine=0 would drop every distractor: raise it.")
         if self.beta != "auto":
-            object.__setattr__(self, "beta", _checks.fraction(self.beta, "beta"))
-        _checks.one_of(self.mode, ("auto", "omp", "sequential"), "mode")
+            object.__setattr__(self, "beta", checks.fraction(self.beta, "beta"))
+        checks.one_of(self.mode, ("auto", "omp", "sequential"), "mode")
         if self.dictionary is not None:
             object.__setattr__(self, "dictionary", as_distractors(self.dictionary))
             object.__setattr__(self, "_distractors", self.dictionary)
@@ -87,8 +87,8 @@ class Settings:
     paper: bool = False
 
     def __post_init__(self) -> None:
-        _checks.one_of(self.method, SCALINGS, "method")
-        _checks.one_of(self.scale, SCALES, "scale")
+        checks.one_of(self.method, SCALINGS, "method")
+        checks.one_of(self.scale, SCALES, "scale")
         if self.osp is not None and not isinstance(self.osp, OSP):
             raise UnghostError(f"osp must be True, False or unghost.OSP(...), not {self.osp!r}.")
         object.__setattr__(self, "template", _template(self.template))
@@ -96,13 +96,13 @@ class Settings:
             raise UnghostError(f"paper must be true or false, not {self.paper!r}.")
         if self.paper and self.method == "densecam":
             raise UnghostError("densecam is not in the paper: choose another method or preset.")
-        checks = {
+        parsers = {
             "size": _height_and_width,
-            "tiles": _checks.whole_number,
-            "layers": _checks.whole_number,
-            "threshold": _checks.fraction,
+            "tiles": checks.whole_number,
+            "layers": checks.whole_number,
+            "threshold": checks.fraction,
         }
-        for name, check in checks.items():
+        for name, check in parsers.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(value, name))  # type: ignore[operator]
         if (self.tiles or 1) > MOST_TILES:
@@ -149,4 +149,4 @@ def _height_and_width(size: object, name: str) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise UnghostError(f"{name} must be one number or (height, width), not {size!r}.")
-    return _checks.whole_number(sides[0], name), _checks.whole_number(sides[1], name)
+    return checks.whole_number(sides[0], name), checks.whole_number(sides[1], name)

@@ -9,8 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from unghost.models.diffusion import Diffusion, Latent
-from unghost.models.encoder import DualEncoder, plain_computation
-from unghost.models.trace import Trace
+from unghost.models.runtime import plain_computation
+from unghost.models.vit.encoder import DualEncoder
+from unghost.models.vit.trace import Trace
 
 MOST_TILES = 6
 Grid = tuple[int, int]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from unghost._places import Place
+from unghost._utils.storage import Storage
 
 if TYPE_CHECKING:
     from unghost.concepts import ConceptDictionary
@@ -46,8 +46,8 @@ class DiscoveryFlags:
     l1: Annotated[float | None, Option(help="The penalty, as a share of the norm (0.1).")] = None
     work: Annotated[str | None, Option(help="Keep the stages here, and not in --out.")] = None
 
-    def arguments(self, out: Place) -> dict[str, Any]:
-        from unghost.concepts._work import work_folder_for
+    def arguments(self, out: Storage) -> dict[str, Any]:
+        from unghost.concepts.work import work_folder_for
         from unghost.data.words import read_words
 
         given = only_given(vars(self) | {"concept": None, "concepts_file": None})

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from unghost._errors import UnghostError
-from unghost._files import require_new, write_atomically
-from unghost._places import Place
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage, require_new, write_atomically
 from unghost.cli.concept_flags import ChatModelFlags, DiscoveryFlags, RunFlags, only_given
 from unghost.cli.options import JsonFlag, RayFlags, with_flag_groups
 from unghost.cli.printing import note, print_json, print_line, print_table
@@ -39,7 +38,7 @@ def discover(
     from unghost import concepts
     from unghost.concepts._dictionary import ATLAS_FILE, FILES
 
-    place = Place(out)
+    place = Storage(out)
     place.require_new(FILES)
     found = concepts.discover(
         images,
@@ -133,7 +132,7 @@ def evaluate(
     from unghost.concepts._cases import opened
     from unghost.concepts._evaluation import FILES
 
-    labelled, place = opened(dataset, images=images, split=split), Place(out)
+    labelled, place = opened(dataset, images=images, split=split), Storage(out)
     place.require_new(FILES)
     shared = only_given(vars(run) | dict(clip_model=clip_model, bert_model=bert_model, limit=limit))
     lists: dict[str, Any] = {"pipelines": pipeline, "decomposers": decomposer, "prompts": prompt}

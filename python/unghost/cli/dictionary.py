@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._files import make_folder
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import make_folder
 from unghost.cli.options import JsonFlag, PromptFlags, with_flag_groups
 from unghost.cli.printing import print_json, print_line, print_table
 
@@ -53,7 +53,7 @@ class StrategyFlags:
     ] = None
 
     def options(self, strategy: str) -> dict[str, Any]:
-        _checks.one_of(strategy, _STRATEGIES, "strategy")
+        checks.one_of(strategy, _STRATEGIES, "strategy")
         _, needed, optional = _STRATEGIES[strategy]
         given = {name: value for name, value in vars(self).items() if value is not None}
         if unused := [name for name in given if name not in needed + optional]:

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from unghost._errors import UnghostError
-from unghost._files import make_folder, require_new
-from unghost._places import Place, is_url
-from unghost._text import account
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage, is_url, make_folder, require_new
+from unghost._utils.text import account
 from unghost.cli.options import (
     METHOD_HELP,
     DatasetFlags,
@@ -155,7 +154,7 @@ def _cell(value: float | None) -> str:
 def _claim(folder: str) -> None:
     from unghost.evaluation._result import FILES
 
-    Place(folder).require_new(FILES)
+    Storage(folder).require_new(FILES)
 
 
 def _finish(result: "Evaluation", folder: str, as_json: bool) -> None:
@@ -165,4 +164,4 @@ def _finish(result: "Evaluation", folder: str, as_json: bool) -> None:
     else:
         for line in result.table().splitlines():
             print_line(line)
-    note(f"Wrote the table, JSON, rows, maps and plots to {Place(folder)}")
+    note(f"Wrote the table, JSON, rows, maps and plots to {Storage(folder)}")

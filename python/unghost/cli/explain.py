@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from unghost._errors import UnghostError
-from unghost._files import make_folder
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import make_folder
 from unghost.cli.options import (
     METHOD_HELP,
     JsonFlag,

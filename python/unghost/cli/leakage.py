@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from unghost._errors import UnghostError
-from unghost._places import Place
-from unghost._text import account
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage
+from unghost._utils.text import account
 from unghost.cli.evaluate import options_for_each
 from unghost.cli.options import (
     DatasetFlags,
@@ -43,7 +43,7 @@ def leakage(
     from unghost.attribution.deferred import DeferredExplainer
     from unghost.evaluation import _ghost_sources, _leakage, _leakage_study
 
-    explainer, place = DeferredExplainer(model.load), Place(out)
+    explainer, place = DeferredExplainer(model.load), Storage(out)
     result: Leakage | LeakageStudy | GhostSources
     if dataset is not None:
         if image is not None or prompts != PromptFlags():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 if TYPE_CHECKING:
     from unghost.attribution.explainer import Explainer

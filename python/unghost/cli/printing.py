@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from unghost._text import printable
+from unghost._utils.text import printable
 
 
 def note(message: str) -> None:

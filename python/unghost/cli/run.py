@@ -52,11 +52,11 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure every prompt on every image of a dataset, into Parquet shards."""
-    from unghost._places import Place
+    from unghost._utils.storage import Storage
     from unghost.attribution.deferred import DeferredExplainer
     from unghost.runs import job
 
-    options, place = maps.options(method, osp), Place(out)
+    options, place = maps.options(method, osp), Storage(out)
     given = prompts.read() if prompts.prompt or prompts.prompts_file else None
     try:
         result = job.run(

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from unghost.concepts._model import Loader
 from unghost.dictionary.embedder import TextEmbedder
-from unghost.models.bert import load_bert_scorer
-from unghost.models.encoder import plain_computation
-from unghost.models.loading import load_encoder
+from unghost.models.auxiliary.bert import load_bert_scorer
+from unghost.models.vit.loading import load_encoder
 
 DEFAULT_CLIP, DEFAULT_BERT = "google/siglip-base-patch16-224", "FacebookAI/roberta-base"
 _WORDS = 5
@@ -23,9 +22,7 @@ class Judges:
         self.names = {"clip_model": self._clip.name, "bert_model": self._bert.name}
 
     def embed(self, images: Sequence[Image.Image]) -> list[Tensor]:
-        with plain_computation(self._clip.device):
-            traces = self._clip.trace(images, self._clip.grid_for(None))
-            return [trace.embedding.float().cpu() for trace in traces]
+        return list(self._clip.embed_images(images))
 
     def clip_score(self, words: Sequence[str], image: Tensor) -> float:
         (text,) = self._embed_text([f"a photo of {', '.join(words[:_WORDS])}."])

@@ -9,14 +9,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unghost._progress import progress
-from unghost._sequences import batched
+from unghost._utils.loops import batched, progress
 from unghost.concepts import _prompts
 from unghost.concepts._crops import Crop, Cropper
 from unghost.concepts._errands import Errand, Results, Runner
 from unghost.concepts._names import is_repeating, named
 from unghost.concepts._photos import Photo
-from unghost.concepts._work import Work, key
+from unghost.concepts.work import Work, key
 from unghost.models.lvlm import LVLM, Question, Sight
 
 _NAMING_TOKENS, _CAPTION_TOKENS, _VERDICT_TOKENS = 64, 40, 12

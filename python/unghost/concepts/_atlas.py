@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._html import base64_text, finite, render
-from unghost._text import printable
+from unghost._utils.errors import UnghostError
+from unghost._utils.plotting import base64_text, finite, render
+from unghost._utils.text import printable
 
 
 def atlas_html(content: dict[str, Any], thumbnails: Sequence[bytes]) -> str:

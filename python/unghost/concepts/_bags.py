@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from unghost._progress import progress
+from unghost._utils.loops import progress
 from unghost.concepts._asking import Asker
 from unghost.concepts._crops import Crop, Cropper
 from unghost.concepts._photos import Photo

@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from unghost._errors import UnghostError
-from unghost._progress import progress
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
 from unghost.concepts._storage import Stored
 from unghost.data.collections import Labelled, open_labelled
 from unghost.data.images import digest

@@ -11,9 +11,9 @@ from typing import Unpack
 import torch
 from PIL import Image
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._progress import progress
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
 from unghost.concepts._alignment import DEFAULT_BERT, DEFAULT_CLIP, Judges
 from unghost.concepts._cases import LabelledLike, opened
 from unghost.concepts._decomposers import DECOMPOSERS
@@ -26,7 +26,7 @@ from unghost.concepts._model import DEFAULT_MODEL, Loader, ModelLike
 from unghost.concepts._photos import ImagesLike, Source, sources
 from unghost.concepts._prompts import DEFAULT_PROMPT, GUIDED
 from unghost.concepts._settings import PIPELINES, Settings, SharedOptions
-from unghost.concepts._work import require_local
+from unghost.concepts.work import require_local
 from unghost.data.collections import Labelled
 from unghost.data.labels import readable
 
@@ -65,17 +65,17 @@ def compare(
     The other arguments are as for `discover` and `evaluate`.
     """
     for name in options:
-        _checks.one_of(name, SharedOptions.__annotations__, "option")
+        checks.one_of(name, SharedOptions.__annotations__, "option")
     base = Settings(**({"max_concepts": _DEFAULT_CONCEPTS} | options))  # type: ignore[arg-type]
     choices = product(
-        _checks.some_of(pipelines, PIPELINES, "pipeline"),
-        _checks.some_of(decomposers, DECOMPOSERS, "decomposer"),
-        _checks.some_of(prompts, GUIDED, "prompt"),
+        checks.some_of(pipelines, PIPELINES, "pipeline"),
+        checks.some_of(decomposers, DECOMPOSERS, "decomposer"),
+        checks.some_of(prompts, GUIDED, "prompt"),
     )
-    limit = None if limit is None else _checks.whole_number(limit, "limit")
-    if _checks.fraction(test_share, "test_share") == 0:
+    limit = None if limit is None else checks.whole_number(limit, "limit")
+    if checks.fraction(test_share, "test_share") == 0:
         raise UnghostError("test_share=0 leaves nothing to measure on: raise it.")
-    batch_size = _checks.whole_number(batch_size, "batch_size")
+    batch_size = checks.whole_number(batch_size, "batch_size")
     labelled, loader = opened(dataset), Loader(device, dtype, allow_pickle)
     loader.check()
     require_local(work)

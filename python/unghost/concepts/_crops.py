@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 
 from unghost.concepts._photos import Photo
 from unghost.concepts._settings import Settings
-from unghost.concepts._work import Work, key
+from unghost.concepts.work import Work, key
 from unghost.data.images import digest
-from unghost.models.sam import Segmenter
+from unghost.models.auxiliary.sam import Segmenter
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._places import Place
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage
 from unghost.concepts import _storage
 from unghost.concepts._explanation import ConceptExplanation
 from unghost.concepts._model import Loader, ModelLike
@@ -75,7 +75,7 @@ class ConceptDictionary:
         for name, value in (("text", text), ("answer", answer)):
             if value is not None and (not isinstance(value, str) or not value.strip()):
                 raise UnghostError(f"{name} is {value!r}: give some words, or leave it out.")
-        max_tokens = _checks.whole_number(max_tokens, "max_tokens")
+        max_tokens = checks.whole_number(max_tokens, "max_tokens")
         picture = None if image is None else load_image(image)
         model = self._model()
         opening = SUBJECT_OPENING if text is None and answer is None else ""
@@ -112,7 +112,7 @@ class ConceptDictionary:
         """
         from unghost.concepts._atlas import atlas_html
 
-        place = Place(folder)
+        place = Storage(folder)
         if not overwrite and (taken := next(filter(place.exists, FILES), None)):
             raise UnghostError(f"{place} already has {taken}: choose another, or overwrite=True.")
         content = self._stored.content

@@ -7,8 +7,8 @@ from typing import Unpack
 
 import torch
 
-from unghost import _checks, _cluster
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils import checks, cluster
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.concepts._asking import Asker, Query
 from unghost.concepts._bags import BagPlan, fill, plan_bags
 from unghost.concepts._cgdl import fit_cgdl
@@ -22,8 +22,8 @@ from unghost.concepts._model import DEFAULT_MODEL, Loader, ModelLike
 from unghost.concepts._names import vocabulary
 from unghost.concepts._photos import ImagesLike, Photo, Source, shuffled, sources, survey
 from unghost.concepts._settings import Options, Settings
-from unghost.concepts._work import open_work
-from unghost.models.sam import Segmenter, load_segmenter
+from unghost.concepts.work import open_work
+from unghost.models.auxiliary.sam import Segmenter, load_segmenter
 
 
 def discover(
@@ -63,9 +63,9 @@ def discover(
         seed: For the order of the images, the backgrounds and the decomposers.
     """
     settings, loader = Settings.of(options), Loader(device, dtype, allow_pickle)
-    batch_size = _checks.whole_number(batch_size, "batch_size")
+    batch_size = checks.whole_number(batch_size, "batch_size")
     loader.check()
-    _cluster.check(ray, workers)
+    cluster.check(ray, workers)
     (found,) = discover_variants(
         sources(images), [settings], model, loader, work, batch_size, Spreading(ray, workers)
     )

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from unghost._cluster import Crew, RayLike
-from unghost._errors import UnghostError
+from unghost._utils.cluster import Crew, RayLike
+from unghost._utils.errors import UnghostError
 from unghost.concepts._model import Loader, ModelLike
 from unghost.models.lvlm import LVLM
 

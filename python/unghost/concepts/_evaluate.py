@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._sequences import batched
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched
 from unghost.concepts import _prompts
 from unghost.concepts._alignment import DEFAULT_BERT, DEFAULT_CLIP, Judges
 from unghost.concepts._asking import judge
@@ -48,9 +48,9 @@ def evaluate(
     listed = dictionaries if isinstance(dictionaries, Sequence) else [dictionaries]
     if not listed or not all(isinstance(each, ConceptDictionary) for each in listed):
         raise UnghostError("Give dictionaries from concepts.discover or concepts.load.")
-    limit = None if limit is None else _checks.whole_number(limit, "limit")
-    batch_size = _checks.whole_number(batch_size, "batch_size")
-    labelled, seed = opened(dataset), _checks.whole_number(seed, "seed", 0)
+    limit = None if limit is None else checks.whole_number(limit, "limit")
+    batch_size = checks.whole_number(batch_size, "batch_size")
+    labelled, seed = opened(dataset), checks.whole_number(seed, "seed", 0)
     listed[0]._loader.check()
     judges = Judges(clip_model, bert_model, listed[0]._loader)
     return measure(listed, labelled, labelled.ids, judges, limit, batch_size, seed)

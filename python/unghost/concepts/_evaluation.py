@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from unghost import _tabled
-from unghost._files import write_atomically
-from unghost._places import Place
-from unghost._text import account, markdown_table, markdown_text
+from unghost._utils import text as tables
+from unghost._utils.storage import Storage, write_atomically
+from unghost._utils.text import account, markdown_table, markdown_text
 from unghost.concepts._curves import FRACTIONS
 from unghost.concepts._dictionary import ConceptDictionary
 
 _CURVES = "curves.png"
-FILES = (*_tabled.FILES, _CURVES)
+FILES = (*tables.FILES, _CURVES)
 _MODES = ("random", "text", "image", "combined")
 _SCORES = {"top1": "Top-1 attribution", "clip_score": "CLIPScore", "bert_score": "BERTScore"}
 Rows = Sequence[dict[str, Any]]
 
 
-class ConceptEvaluation(_tabled.Tabled):
+class ConceptEvaluation(tables.Tabled):
     """Each dictionary's own metrics, its attribution scores and its faithfulness curves."""
 
     def __init__(
@@ -59,7 +58,7 @@ class ConceptEvaluation(_tabled.Tabled):
         """
         from unghost.concepts._figures import curves_figure
 
-        with Place(folder).staged() as path:
+        with Storage(folder).staged() as path:
             self._write_tables(path)
             write_atomically(path / _CURVES, curves_figure(FRACTIONS, self._content["results"]))
 

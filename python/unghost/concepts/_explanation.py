@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._text import printable
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.text import printable
 from unghost.concepts._storage import Stored
 from unghost.concepts._words import find_span, phrase_spans, tokens_in
 
@@ -63,7 +63,7 @@ class ConceptExplanation:
 
     def to_dict(self, top: int = 3) -> dict[str, Any]:
         """The best concepts for the answer, with their words and crops, and for each part of it."""
-        top = _checks.whole_number(top, "top")
+        top = checks.whole_number(top, "top")
         concepts = {concept["name"]: concept for concept in self._stored.content["concepts"]}
 
         def best(ranking: Ranking) -> list[dict[str, Any]]:

@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
-from unghost._drawing import png
-from unghost._text import printable
+from unghost._utils.plotting import png
+from unghost._utils.text import printable
 
 _CROPS, _MOST_TOKENS, _MOST_DICTIONARIES = 5, 48, 8
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from unghost._errors import UnghostError
-from unghost.models.loading import choose_device, choose_dtype
+from unghost._utils.errors import UnghostError
 from unghost.models.lvlm import LVLM, load_lvlm, wrap_lvlm
+from unghost.models.runtime import choose_device, choose_dtype
 
 # The smallest of the paper's Qwen family: ungated, Apache-2.0, and it fits a laptop.
 DEFAULT_MODEL = "Qwen/Qwen2-VL-2B-Instruct"

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from unghost._errors import UnghostError
-from unghost._progress import progress
-from unghost._sequences import batched
-from unghost.concepts._work import Work, key
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched, progress
+from unghost.concepts.work import Work, key
 from unghost.data.collections import find_images
 from unghost.data.datasets import Skipped
 from unghost.data.images import ImageLike, digest, load_image

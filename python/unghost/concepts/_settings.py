@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.concepts._decomposers import DECOMPOSERS
 from unghost.concepts._prompts import DEFAULT_PROMPT, GUIDED
 from unghost.dictionary.names import as_words
@@ -52,22 +52,22 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _checks.one_of(self.pipeline, PIPELINES, "pipeline")
-        _checks.one_of(self.decomposer, DECOMPOSERS, "decomposer")
-        _checks.one_of(self.prompt, GUIDED, "prompt")
-        _checks.one_of(self.crops, CROPS, "kind of crops")
+        checks.one_of(self.pipeline, PIPELINES, "pipeline")
+        checks.one_of(self.decomposer, DECOMPOSERS, "decomposer")
+        checks.one_of(self.prompt, GUIDED, "prompt")
+        checks.one_of(self.crops, CROPS, "kind of crops")
         if self.sam is not None and self.crops != "sam":
             raise UnghostError("A SAM model is only used with crops='sam': set that too.")
         if self.atoms is not None and self.pipeline == "cgdl":
             raise UnghostError("atoms is for the cox-lmm pipeline: CGDL has one per concept.")
         checked: dict[str, Any] = {
-            "l1": _checks.fraction(self.l1, "l1"),
-            "seed": _checks.whole_number(self.seed, "seed", 0),
+            "l1": checks.fraction(self.l1, "l1"),
+            "seed": checks.whole_number(self.seed, "seed", 0),
             "sam": self.sam and str(self.sam),
         }
         for name in ("max_concepts", "max_crops", "crops_per_image", "atoms"):
             if getattr(self, name) is not None or name.startswith("max"):
-                checked[name] = _checks.whole_number(getattr(self, name), name)
+                checked[name] = checks.whole_number(getattr(self, name), name)
         if self.concepts is not None:
             checked["concepts"] = _distinct(as_words(self.concepts, "concepts"))
         for name, value in checked.items():
@@ -76,7 +76,7 @@ class Settings:
     @classmethod
     def of(cls, options: Options) -> "Settings":
         for name in options:
-            _checks.one_of(name, Options.__annotations__, "option")
+            checks.one_of(name, Options.__annotations__, "option")
         return cls(**options)  # type: ignore[arg-type]
 
     def describe(self) -> dict[str, Any]:

@@ -14,9 +14,8 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from unghost._errors import UnghostError
-from unghost._files import write_json
-from unghost._places import Place, is_url
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage, is_url, write_json
 from unghost.data.files import describe, open_file
 from unghost.data.text import parse_json, read_text
 
@@ -56,7 +55,7 @@ class Stored:
     digests: frozenset[str]  # of the images that it was found in
 
 
-def write(stored: Stored, place: Place) -> None:
+def write(stored: Stored, place: Storage) -> None:
     tensors = safetensors.numpy.save(
         {
             "vectors": stored.vectors.contiguous().numpy(),
@@ -76,7 +75,7 @@ def read(folder: str | os.PathLike[str]) -> Stored:
         path = Path(folder).expanduser()
         path = path.parent if path.name in (JSON_FILE, TENSOR_FILE) else path
         return _read(path, os.fspath(path))
-    place = Place(os.fspath(folder).removesuffix(f"/{JSON_FILE}").removesuffix(f"/{TENSOR_FILE}"))
+    place = Storage(os.fspath(folder).removesuffix(f"/{JSON_FILE}").removesuffix(f"/{TENSOR_FILE}"))
     with place.fetched((JSON_FILE, TENSOR_FILE)) as path:
         return _read(path, str(place))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 
 _CHANNELS = (1, 3, 4)
 # Bicubic resizing and colour conversion overshoot the range a little; normalisation, a lot.

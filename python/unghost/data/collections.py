@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from unghost._checks import fraction
-from unghost._errors import UnghostError
+from unghost._utils.checks import fraction
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets import Dataset, Skipped, open_dataset
 from unghost.data.datasets.coco import annotation_files
 from unghost.data.datasets.folder import Folder

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from PIL import Image
 
-from unghost._errors import UnghostWarning
+from unghost._utils.errors import UnghostWarning
 from unghost.data.arrays import measurements_to_uint8
 
 _GREY = ("1", "L", "LA", "La")

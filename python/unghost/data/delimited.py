@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 DELIMITERS = "\t;|,"
 NO_DELIMITER = "\x1f"  # read_text refuses control characters, so this splits nothing

@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 # One slash too, since pathlib collapses the two of "https://".
 _URL = re.compile(r"(?:https?|ftp|s3|gs):/", re.IGNORECASE)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.arrays import array_to_image, channels_last, tensor_to_array
 from unghost.data.colour import to_srgb
 from unghost.data.files import describe, open_file

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from itertools import chain, combinations
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.text import visible
 from unghost.data.wordnet import NOUN_ID, first_lemma
 

@@ -4,7 +4,7 @@ import re
 import warnings
 from typing import NamedTuple
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.delimited import (
     DELIMITERS,
     NO_DELIMITER,

@@ -7,8 +7,8 @@ import re
 import unicodedata
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._files import json_bytes, write_atomically
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import json_bytes, write_atomically
 from unghost.data.files import describe, open_file
 
 MAX_TEXT_BYTES = 64 * 2**20

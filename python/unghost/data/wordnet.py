@@ -12,8 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._extras import import_extra
+from unghost._utils.errors import UnghostError, import_extra
 from unghost.data.files import describe
 
 # Nouns only: Debian's build has Princeton's noun offsets, but not those of verbs and adjectives.

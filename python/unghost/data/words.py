@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.files import describe
 from unghost.data.tables import header_rank, is_id, table_words
 from unghost.data.text import parse_json, read_text

@@ -4,8 +4,8 @@ import hashlib
 import json
 import warnings
 
-from unghost._errors import UnghostError, UnghostWarning
-from unghost._files import write_json
+from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.storage import write_json
 from unghost.dictionary.answers import SIZES, Collected, Target
 
 # Raise it when the questions change, so that old answers are not taken for answers to them.

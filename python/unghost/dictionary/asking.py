@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._progress import progress
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
 from unghost.data import wordnet
 from unghost.data.labels import readable
 from unghost.dictionary.answer_cache import AnswerCache

@@ -14,7 +14,7 @@ import numpy as np
 import platformdirs
 import torch
 
-from unghost._errors import UnghostWarning
+from unghost._utils.errors import UnghostWarning
 
 FORMAT_VERSION = 1
 

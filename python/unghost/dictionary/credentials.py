@@ -6,7 +6,7 @@ import re
 import warnings
 from urllib.parse import unquote, urlsplit
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 
 KEY_VARIABLE = "UNGHOST_API_KEY"
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.dictionary.loading import load
 from unghost.dictionary.mapping import Dictionary, Entry
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostWarning
-from unghost._progress import progress
+from unghost._utils.errors import UnghostWarning
+from unghost._utils.loops import progress
 from unghost.dictionary.cache import EmbeddingCache
-from unghost.models.encoder import DualEncoder, Tokens
+from unghost.models.vit.encoder import DualEncoder, Tokens
 
 _BATCH = 16
 _MOST_IN_MEMORY = 20_000

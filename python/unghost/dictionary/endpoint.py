@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from http.client import HTTPException, HTTPResponse
 from urllib.error import URLError
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.dictionary.asking import NoAnswerError
 from unghost.dictionary.credentials import KEY_VARIABLE, Credentials
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import closing
 from numbers import Real
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.dictionary.answers import (
     CONFUSERS,
     CONTEXT,
@@ -63,8 +63,8 @@ def from_llm(
         concurrency: The most requests at a time.
     """
     labels = as_classes(classes)
-    attempts = _checks.whole_number(attempts, "attempts")
-    concurrency = _checks.whole_number(concurrency, "concurrency")
+    attempts = checks.whole_number(attempts, "attempts")
+    concurrency = checks.whole_number(concurrency, "concurrency")
     if not isinstance(model, str) or not model.strip():
         raise UnghostError("The model must be its name on the server, such as 'gpt-oss-120b'.")
     if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT_S:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
 from unghost.data.tables import header_rank, is_id
 from unghost.data.text import parse_json, read_text

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unghost import _checks
+from unghost._utils import checks
 from unghost.dictionary.answers import (
     CONFUSERS,
     CONTEXT,
@@ -23,7 +23,7 @@ from unghost.dictionary.names import as_classes
 if TYPE_CHECKING:
     import torch
 
-    from unghost.models.chat import ChatModel
+    from unghost.models.auxiliary.chat import ChatModel
 
 # Small models cannot write the JSON, but they can continue one list that has been begun for them.
 # A step is a group, the size to fill it to, and what to list.
@@ -57,10 +57,10 @@ def from_local_model(
         allow_pickle: Accept weights that are not safetensors.
         attempts: The most answers to ask for, per list, to fill it.
     """
-    from unghost.models.chat import ChatModel
+    from unghost.models.auxiliary.chat import ChatModel
 
     labels = as_classes(classes)
-    attempts = _checks.whole_number(attempts, "attempts")
+    attempts = checks.whole_number(attempts, "attempts")
     name = os.path.expanduser(model)
     chat = ChatModel(name, device=device, dtype=dtype, allow_pickle=allow_pickle)
     return ask_about_all(

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.text import write_readable_json
 from unghost.dictionary.names import LabelIndex, as_words, folded_name
 

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.labels import readable
 from unghost.data.wordnet import stated_sense
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from unghost import _checks
-from unghost._progress import progress
+from unghost._utils import checks
+from unghost._utils.loops import progress
 from unghost.data import wordnet
 from unghost.dictionary.mapping import Dictionary, assemble
 from unghost.dictionary.names import as_classes, folded_name, report_missing
@@ -26,7 +26,7 @@ def from_wordnet(
     """
     labels = as_classes(classes)
     if per_relation is not None:
-        per_relation = _checks.whole_number(per_relation, "per_relation")
+        per_relation = checks.whole_number(per_relation, "per_relation")
     # An id that WordNet lacks has no name to share.
     named = [label for label in labels if not wordnet.NOUN_ID.fullmatch(folded_name(label))]
     shared = named if include_classes else []

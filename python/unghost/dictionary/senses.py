@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data import wordnet
 from unghost.data.labels import readable
 

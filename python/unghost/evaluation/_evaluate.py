@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Unpack
 
-from unghost import _checks, _cluster
-from unghost._errors import UnghostError
+from unghost._utils import checks, cluster
+from unghost._utils.errors import UnghostError
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
 from unghost.attribution.settings import OSP, Settings
@@ -18,7 +18,7 @@ from unghost.evaluation._scorer import PLAIN, WITH_OSP, AnyPlan, Arm
 from unghost.evaluation._setup import require_scaled_maps, settings_per_method, tuned_on
 from unghost.evaluation._spread import spread_visits
 from unghost.evaluation._summary import CUT_RULES
-from unghost.models.encoder import DualEncoder
+from unghost.models.vit.encoder import DualEncoder
 
 CONTROLS = ("random-atoms", "random-weights")
 
@@ -72,12 +72,12 @@ def evaluate(
         seed=seed,
         leave_out=tuned_on(options),
     )
-    controls = _checks.some_of(controls, CONTROLS, "control") if controls else []
-    if _checks.whole_number(faithfulness_steps, "faithfulness_steps", 0) == 1:
+    controls = checks.some_of(controls, CONTROLS, "control") if controls else []
+    if checks.whole_number(faithfulness_steps, "faithfulness_steps", 0) == 1:
         raise UnghostError("One step cannot tell insertion from deletion: use 2 or more.")
     rule = cut_rule(cut, options)
     require_scaled_maps(options)
-    _cluster.check(ray, workers)
+    cluster.check(ray, workers)
     every = settings_per_method(explainer, walk.dataset, methods, options)
     if "random-atoms" in controls and every[0].osp is None:
         raise UnghostError("The random-atoms control needs OSP: turn it on, or drop the control.")
@@ -97,7 +97,7 @@ def cut_rule(cut: str | None, options: Options) -> str:
     fixed = options.get("threshold") is not None
     if cut is None:
         return "settings" if fixed else "cross-validated"
-    _checks.one_of(cut, CUT_RULES, "cut")
+    checks.one_of(cut, CUT_RULES, "cut")
     if fixed and cut == "cross-validated":
         raise UnghostError("A cross-validated cut chooses its own threshold: leave threshold out.")
     return cut

@@ -5,9 +5,10 @@ import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 
-from unghost._sequences import batched
+from unghost._utils.loops import batched
 from unghost.attribution.views import Grid, resize
-from unghost.models.encoder import DualEncoder, plain_computation
+from unghost.models.runtime import plain_computation
+from unghost.models.vit.encoder import DualEncoder
 
 _BLUR = 0.045  # of the input's side: 10 pixels at 224
 _BATCH = 8

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unghost._errors import UnghostError
-from unghost._files import make_folder, write_atomically, write_json
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import make_folder, write_atomically, write_json
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
 from unghost.attribution.plan import as_prompts

@@ -9,8 +9,8 @@ from PIL import Image
 from scipy.cluster import hierarchy
 from torch import Tensor
 
-from unghost._drawing import png
-from unghost._text import printable
+from unghost._utils.plotting import png
+from unghost._utils.text import printable
 from unghost.attribution.views import resize
 
 _MOST_LABELS = 40

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from unghost._files import replacing
+from unghost._utils.storage import replacing
 from unghost.data.datasets import Sample
 from unghost.evaluation._records import Records
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from unghost._drawing import png
-from unghost._evaluation_names import LOWER_IS_BETTER, TITLES
+from unghost._utils.plotting import png
 from unghost.evaluation._pair_scores import THRESHOLDS
+from unghost.evaluation.names import LOWER_IS_BETTER, TITLES
 
 _PLOTTED = ("auroc", "miou", "pointing", "hallucination")
 Results = Sequence[dict[str, Any]]

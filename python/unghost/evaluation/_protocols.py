@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._progress import progress
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
 from unghost.data.datasets import Dataset, Sample, Skipped, open_dataset
 from unghost.data.images import digest
 from unghost.data.labels import readable
@@ -52,14 +52,14 @@ class Walk:
     ) -> None:
         """`limit` counts usable images; `leave_out` holds `digest`s."""
         self.dataset = opened(dataset)
-        self.protocols = _checks.some_of(protocols, PROTOCOLS, "protocol")
-        self.seed = _checks.whole_number(seed, "seed", 0)
-        self.negatives = _checks.whole_number(negatives, "negatives")
+        self.protocols = checks.some_of(protocols, PROTOCOLS, "protocol")
+        self.seed = checks.whole_number(seed, "seed", 0)
+        self.negatives = checks.whole_number(negatives, "negatives")
         shares = coverage if isinstance(coverage, Iterable) else [coverage]
-        self.coverage = [_checks.fraction(share, "coverage") for share in shares]
+        self.coverage = [checks.fraction(share, "coverage") for share in shares]
         if len(self.coverage) != 2 or self.coverage[0] >= self.coverage[1]:
             raise UnghostError(f"coverage must be a least and a greatest share, not {coverage}.")
-        self._limit = None if limit is None else _checks.whole_number(limit, "limit")
+        self._limit = None if limit is None else checks.whole_number(limit, "limit")
         self._leave_out = leave_out
         self._prompts = {name: readable(name).casefold() for name in self.dataset.classes}
         self.skipped = list(self.dataset.skipped)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 
 class Records:

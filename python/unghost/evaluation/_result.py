@@ -7,27 +7,26 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from unghost import _tabled
-from unghost._errors import UnghostError, UnghostWarning
-from unghost._evaluation_names import FORMAT, FORMAT_VERSION, MAPS_FILE
-from unghost._files import write_atomically
-from unghost._places import Place
+from unghost._utils import text as tables
+from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.storage import Storage, write_atomically
 from unghost.evaluation._maps import MapSpool
 from unghost.evaluation._protocols import PROTOCOLS, Walk
 from unghost.evaluation._scorer import Arm, Scored, Scorer
 from unghost.evaluation._spool import Spool
 from unghost.evaluation._summary import Summary
 from unghost.evaluation._table import markdown
+from unghost.evaluation.names import FORMAT, FORMAT_VERSION, MAPS_FILE
 
-JSON_FILE = _tabled.JSON_FILE
+JSON_FILE = tables.JSON_FILE
 FILES = (
-    *_tabled.FILES,
+    *tables.FILES,
     MAPS_FILE,
     *(f"{plot}-{protocol}.png" for plot in ("metrics", "thresholds") for protocol in PROTOCOLS),
 )
 
 
-class Evaluation(_tabled.Tabled):
+class Evaluation(tables.Tabled):
     """Metrics, in percent, for each protocol, method, scale and arm."""
 
     def __init__(
@@ -71,7 +70,7 @@ class Evaluation(_tabled.Tabled):
 
         `folder` may be any URL that fsspec or pyarrow can write.
         """
-        with Place(folder).staged() as path:
+        with Storage(folder).staged() as path:
             self._write(path)
 
     def _write(self, path: Path) -> None:

@@ -16,7 +16,7 @@ from unghost.evaluation._maps import MapRow, map_rows
 from unghost.evaluation._pair_scores import PAIR, RankedMap, score_pair
 from unghost.evaluation._protocols import Pair
 from unghost.models.diffusion import Diffusion
-from unghost.models.encoder import DualEncoder
+from unghost.models.vit.encoder import DualEncoder
 
 PLAIN, WITH_OSP = "plain", "osp"
 AnyPlan = Plan | DaamPlan

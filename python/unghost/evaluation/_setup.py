@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from unghost import _checks
-from unghost._errors import UnghostError
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.methods import SCALINGS
 from unghost.attribution.options import Options
@@ -21,7 +21,7 @@ def settings_per_method(
         raise UnghostError("Give method or methods, not both.")
     chosen: Sequence[str | None] = [options.get("method")]
     if methods is not None:
-        chosen = _checks.some_of(methods, SCALINGS, "method")
+        chosen = checks.some_of(methods, SCALINGS, "method")
     every = [explainer._settings(options | {"method": method}) for method in chosen]
     return [
         replace(each, osp=replace(each.osp, dictionary=dataset.distractors))

@@ -4,13 +4,13 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from unghost import _cluster
-from unghost._sequences import batched
+from unghost._utils import cluster
+from unghost._utils.loops import batched
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.portable import Portable, portable
 from unghost.evaluation._protocols import Visit, Walk
 from unghost.evaluation._scorer import AnyPlan, Arm, Scored, Scorer
-from unghost.models.encoder import DualEncoder
+from unghost.models.vit.encoder import DualEncoder
 
 _LARGEST_SHARD = 16
 _FEWEST_SHARDS = 64  # so that a small evaluation spreads too, and little is scored past a limit
@@ -29,7 +29,7 @@ def spread_visits(
     sent = [(a.name, plans[a.plan], a.scale, a.encoder is not explainer._encoder) for a in arms]
     job = _Job(portable(explainer), walk, sent, faithfulness_steps)
     shards = batched(walk.order(), max(1, min(_LARGEST_SHARD, walk.most // _FEWEST_SHARDS)))
-    results = _cluster.spread(job.start, shards, ray=ray, workers=workers, device=job.model.device)
+    results = cluster.spread(job.start, shards, ray=ray, workers=workers, device=job.model.device)
     with closing(results):
         for visits in results:
             for visit in visits:
@@ -66,4 +66,4 @@ def _confirm(walk: Walk, visit: Visit[Scored]) -> None:
     items = {each.item for each in own.skipped}
     for each in visit.skipped:
         if each.item not in items:
-            raise _cluster.unreadable_there(each.item, each.reason)
+            raise cluster.unreadable_there(each.item, each.reason)

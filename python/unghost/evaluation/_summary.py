@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unghost._errors import UnghostWarning
-from unghost._evaluation_names import TITLES
+from unghost._utils.errors import UnghostWarning
 from unghost.attribution.plan import Plan
 from unghost.attribution.presence import presence
 from unghost.evaluation._metrics import (
@@ -23,6 +22,7 @@ from unghost.evaluation._metrics import (
 from unghost.evaluation._pair_scores import AT_MEAN, AT_SETTINGS, CUTS, THRESHOLDS
 from unghost.evaluation._scorer import PLAIN, Arm
 from unghost.evaluation._spool import Spool
+from unghost.evaluation.names import TITLES
 
 CUT_RULES = ("cross-validated", "settings", "paper")
 FOLDS = 5

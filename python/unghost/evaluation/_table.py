@@ -5,8 +5,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from unghost._evaluation_names import LOWER_IS_BETTER, TITLES
-from unghost._text import account, markdown_table, markdown_text
+from unghost._utils.text import account, markdown_table, markdown_text
+from unghost.evaluation.names import LOWER_IS_BETTER, TITLES
 
 
 def markdown(content: dict[str, Any]) -> str:

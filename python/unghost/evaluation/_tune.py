@@ -10,9 +10,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from unghost import _checks
-from unghost._errors import UnghostError, UnghostWarning
-from unghost._evaluation_names import LOWER_IS_BETTER
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
 from unghost.attribution.presets import Preset
@@ -25,6 +24,7 @@ from unghost.evaluation._protocols import DatasetLike, Walk, opened
 from unghost.evaluation._result import Evaluation, measure
 from unghost.evaluation._scorer import PLAIN, Arm, Scorer
 from unghost.evaluation._setup import require_scaled_maps, settings_per_method, tuned_on
+from unghost.evaluation.names import LOWER_IS_BETTER
 
 OBJECTIVES = ("gap", "miou", "auroc", "map", "accuracy", "pointing", "hallucination")
 _ATOMS = (1, 2, 4, 8, 16, 32)
@@ -84,7 +84,7 @@ def tune(
         **options: As for `Explainer.explain`. A threshold, `max_atoms` or `max_cosine` given
             here is held fixed.
     """
-    _checks.one_of(objective, OBJECTIVES, "objective")
+    checks.one_of(objective, OBJECTIVES, "objective")
     dataset = opened(dataset)
     limit = max(1, min(20, len(dataset) // 2)) if limit is None else limit
     walk = Walk(dataset, [protocol], negatives=negatives, coverage=coverage, limit=limit, seed=seed)

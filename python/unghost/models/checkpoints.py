@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.models import hub
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.text import parse_json, read_text
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _backends, _capture
 from unghost.ops._checks import compute_dtype, float_tensor
 from unghost.ops._eager import eager
-from unghost.ops._matmul import row_products
 from unghost.ops._unit_rows import unit_rows
+from unghost.ops.matmul import row_products
 
 MAX_GRAM_ATOMS = 8192  # a Gram matrix of 256 MiB
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _attention_native, _attention_twin, _backends, _checks
 from unghost.ops._attention_result import AttentionResult, AttentionTask
 from unghost.ops._eager import eager

@@ -6,8 +6,8 @@ from torch import Tensor
 from unghost.ops import _omp_twin
 from unghost.ops._attention_result import AttentionResult, AttentionTask, empty_output
 from unghost.ops._checks import compute_dtype
-from unghost.ops._matmul import matmul
 from unghost.ops._omp_result import Stop
+from unghost.ops.matmul import matmul
 
 PIECE_FLOATS = 1 << 24  # queries go in pieces, so that their probabilities take at most this many
 

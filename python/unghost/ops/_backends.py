@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from unghost import _native
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.ops import _capture
 
 _ALL_CPU_LEVELS = {

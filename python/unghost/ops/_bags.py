@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _capture, _checks
 
 # On a CPU, a chunk should stay in cache; on a GPU, it should fill the device.

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _capture
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

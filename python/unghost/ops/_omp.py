@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _backends, _checks, _omp_native, _omp_twin
 from unghost.ops._atoms import PreparedAtoms, padded, stack_rows
 from unghost.ops._eager import eager

@@ -7,8 +7,8 @@ from unghost import _native
 from unghost.ops import _capture
 from unghost.ops._atoms import PreparedAtoms, offsets, with_gram
 from unghost.ops._backends import CPU_LEVELS, cuda_queue
-from unghost.ops._matmul import row_products
 from unghost.ops._omp_result import OMPResult
+from unghost.ops.matmul import row_products
 
 # Targets go in pieces, so that their cosines with the atoms take at most this many floats.
 CPU_PIECE_FLOATS = 1 << 21

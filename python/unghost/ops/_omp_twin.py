@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from unghost.ops._matmul import matmul
 from unghost.ops._omp_result import OMPResult, Stop
+from unghost.ops.matmul import matmul
 
 # The same thresholds as in csrc/omp/omp.h, for a unit target and unit atoms.
 UNCORRELATED = 2e-7  # an atom's |correlation| with the residual

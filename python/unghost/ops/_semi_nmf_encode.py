@@ -6,13 +6,13 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _backends, _checks, _semi_nmf_native, _semi_nmf_twin
 from unghost.ops import _semi_nmf_options as options
 from unghost.ops._bags import Bags
 from unghost.ops._eager import eager
-from unghost.ops._matmul import aligned, matmul
 from unghost.ops._unit_rows import unit_rows
+from unghost.ops.matmul import aligned, matmul
 
 
 @overload

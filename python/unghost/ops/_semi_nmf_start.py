@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _capture, _checks
 from unghost.ops._bags import Chunk
 from unghost.ops._kmeans import kmeans

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from unghost.ops import _capture
 from unghost.ops._bags import Chunk
-from unghost.ops._matmul import aligned, matmul
 from unghost.ops._semi_nmf_result import ChunkFit
+from unghost.ops.matmul import aligned, matmul
 
 _CODE_UPDATES = 8  # they cost no read of the bag, and one alone crawls when the atoms are close
 _DEPENDENT = 1e-6  # a column of codes: its squared sine with the span of the earlier ones

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from unghost import _native
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.ops import _capture
 from unghost.ops._backends import CPU_LEVELS, cuda_queue
 from unghost.ops._checks import has_memory

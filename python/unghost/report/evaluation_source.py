@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from PIL import Image
 
-from unghost._errors import UnghostError
-from unghost._evaluation_names import FORMAT, FORMAT_VERSION, MAPS_FILE
-from unghost._places import Location, Place
-from unghost._tabled import JSON_FILE
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Location, Storage
+from unghost._utils.text import JSON_FILE
 from unghost.data.datasets import Dataset, open_dataset
+from unghost.evaluation.names import FORMAT, FORMAT_VERSION, MAPS_FILE
 from unghost.report.evaluation_tables import metric_tables, plots, worst_pairs
 from unghost.report.source import BATCH_ROWS, Map, Row, Source
 
@@ -27,7 +27,7 @@ class EvaluationSource(Source):
     kind = "evaluation"
     report_name = "report.html"
 
-    def __init__(self, place: Place, images: Location | None) -> None:
+    def __init__(self, place: Storage, images: Location | None) -> None:
         self._place, self._image_folder = place, images
         content = place.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "an evaluation")
         try:

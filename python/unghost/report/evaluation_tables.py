@@ -9,11 +9,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._evaluation_names import LOWER_IS_BETTER, TITLES
-from unghost._html import base64_text
-from unghost._places import Place
-from unghost._tabled import ROWS_FILE
+from unghost._utils.errors import UnghostError
+from unghost._utils.plotting import base64_text
+from unghost._utils.storage import Storage
+from unghost._utils.text import ROWS_FILE
+from unghost.evaluation.names import LOWER_IS_BETTER, TITLES
 
 _WORST_PAIRS = 50
 _PLOT = re.compile(r"(metrics|thresholds)-([a-z-]+)\.png")
@@ -45,7 +45,7 @@ def _table(heading: str, arms: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def plots(place: Place) -> list[tuple[str, str]]:
+def plots(place: Storage) -> list[tuple[str, str]]:
     """Each plot's description, and its PNG in base64."""
     return [
         (f"{_PLOT_TITLES[match[1]]}, {match[2]} protocol", base64_text(place.read(name)))
@@ -54,7 +54,7 @@ def plots(place: Place) -> list[tuple[str, str]]:
     ]
 
 
-def worst_pairs(place: Place) -> dict[str, Any] | None:
+def worst_pairs(place: Storage) -> dict[str, Any] | None:
     """All that an evaluation without maps can say about single images."""
     if not place.exists(ROWS_FILE):
         return None

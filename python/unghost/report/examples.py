@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image
 
-from unghost._errors import UnghostError
-from unghost._html import base64_text
-from unghost._progress import progress
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
+from unghost._utils.plotting import base64_text
 from unghost.report.source import Map, Row, Source
 
 # Longest sides, with the base64 bytes that an everyday photo takes at each.

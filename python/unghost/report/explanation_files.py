@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unghost._files import replacing, write_atomically, write_json
+from unghost._utils.storage import replacing, write_atomically, write_json
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.figure import draw_png
 from unghost.attribution.settings import Settings

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from unghost._html import finite, render
-from unghost._text import printable
+from unghost._utils.plotting import finite, render
+from unghost._utils.text import printable
 from unghost.report.examples import Examples, key
 from unghost.report.source import Row, Source
 from unghost.report.tally import COUNTS, Tally

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from unghost._errors import UnghostError
-from unghost._places import Location, Place
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Location, Storage
 from unghost.report.source import BATCH_ROWS, Map, Row, Source
 from unghost.runs import shards
 from unghost.runs.folder import Run
@@ -21,7 +21,7 @@ class RunSource(Source):
     # Without the underscore, pandas and pyarrow would take it for a part of the folder's table.
     report_name = "_report.html"
 
-    def __init__(self, place: Place, images: Location | None) -> None:
+    def __init__(self, place: Storage, images: Location | None) -> None:
         self._place, self._run = place, Run(place, images)
         manifest, summary = self._run.manifest, self._run.summary
         settings, kept = manifest["settings"], manifest["keep_maps"]

@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from unghost import _checks
-from unghost._errors import UnghostError
-from unghost._files import make_folder, write_atomically
-from unghost._places import Location, Place, is_url
-from unghost._tabled import JSON_FILE
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Location, Storage, is_url, make_folder, write_atomically
+from unghost._utils.text import JSON_FILE
 from unghost.report.evaluation_source import EvaluationSource
 from unghost.report.page import report_html
 from unghost.report.run_source import RunSource
@@ -21,17 +20,17 @@ def write_report(
     folder: Location, *, out: Location | None = None, top: int = 6, images: Location | None = None
 ) -> Path:
     """Write the report of a run or an evaluation, and return its path."""
-    top = _checks.whole_number(top, "--top")
+    top = checks.whole_number(top, "--top")
     if images is not None and not is_url(images) and not Path(images).expanduser().is_dir():
         raise UnghostError(f"{os.fspath(images)} is not a folder: check --images.")
-    place = Place(folder)
+    place = Storage(folder)
     source = open_source(place, images)
     path = _destination(place, source, out)
     write_atomically(path, report_html(source, top).encode())
     return path
 
 
-def open_source(place: Place, images: Location | None = None) -> Source:
+def open_source(place: Storage, images: Location | None = None) -> Source:
     if is_run(place):
         return RunSource(place, images)
     if place.exists(JSON_FILE):
@@ -42,7 +41,7 @@ def open_source(place: Place, images: Location | None = None) -> Source:
     )
 
 
-def _destination(place: Place, source: Source, out: Location | None) -> Path:
+def _destination(place: Storage, source: Source, out: Location | None) -> Path:
     if out is not None and is_url(out):
         raise UnghostError("--out is a URL: give a file on this machine.")
     if out is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.attribution.views import Camera, Shot
 from unghost.data.datasets import Skipped
 from unghost.data.sources import Item, decode, readers

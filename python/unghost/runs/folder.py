@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from unghost._errors import UnghostError
-from unghost._places import Location, Place
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Location, Storage
 from unghost.data.datasets import Skipped
 from unghost.data.sources import Item, decode, readers
 from unghost.runs import manifest, shards
@@ -20,7 +20,7 @@ from unghost.runs import manifest, shards
 _SHARDS_KEPT_OPEN = 4
 
 
-def is_run(place: Place) -> bool:
+def is_run(place: Storage) -> bool:
     return place.exists(manifest.FILE)
 
 
@@ -31,13 +31,13 @@ def load_run(folder: Location, *, image_root: Location | None = None) -> "Run":
         folder: A path, or a URL that fsspec or pyarrow reads.
         image_root: Where the images are, if they have moved. Only `Run.image` reads them.
     """
-    return Run(Place(folder), image_root)
+    return Run(Storage(folder), image_root)
 
 
 class Run:
     """The results of `unghost run`. Open one with `load_run`."""
 
-    def __init__(self, place: Place, image_root: Location | None = None) -> None:
+    def __init__(self, place: Storage, image_root: Location | None = None) -> None:
         self._place, self._manifest = place, manifest.read(place)
         self._numbers = shards.finished(place)
         self._root = os.path.expanduser(image_root or self._manifest["root"])

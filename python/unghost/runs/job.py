@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Unpack
 
 import unghost
-from unghost import _checks, _cluster
-from unghost._errors import UnghostError
-from unghost._files import csv_bytes
-from unghost._places import Location, Place
-from unghost._progress import progress
+from unghost._utils import checks, cluster
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
+from unghost._utils.storage import Location, Storage, csv_bytes
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.options import Options
@@ -70,7 +69,7 @@ def run(
         raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
     job = _Job(keep_maps, shard_size, batch_size, memory_mb, ray, workers)
     source = open_source(images, image_root=image_root, folder_labels=folder_labels)
-    return job.run(explainer, source, prompts, Place(out), options)
+    return job.run(explainer, source, prompts, Storage(out), options)
 
 
 @dataclass(frozen=True)
@@ -86,15 +85,15 @@ class _Job:
         for name in ("keep_maps", "shard_size", "batch_size", "memory_mb"):
             if (value := getattr(self, name)) is not None or name in ("batch_size", "memory_mb"):
                 least = 0 if name == "keep_maps" else 1
-                object.__setattr__(self, name, _checks.whole_number(value, name, least))
-        _cluster.check(self.ray, self.workers)
+                object.__setattr__(self, name, checks.whole_number(value, name, least))
+        cluster.check(self.ray, self.workers)
 
     def run(
         self,
         explainer: Explainer,
         source: Source,
         prompts: str | Iterable[str] | None,
-        place: Place,
+        place: Storage,
         options: Options,
     ) -> Run:
         shared, every = _prompts(source, prompts)
@@ -181,7 +180,7 @@ def _describe(explainer: Explainer, plan: Plan | DaamPlan, shared: int) -> manif
     }
 
 
-def _finish(place: Place) -> Run:
+def _finish(place: Storage) -> Run:
     result = Run(place)
     if skipped := result.skipped:
         rows = ({"image": each.item, "reason": each.reason} for each in skipped)

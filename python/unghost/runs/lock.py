@@ -15,9 +15,8 @@ from pathlib import Path
 
 import filelock
 
-from unghost._errors import UnghostError
-from unghost._files import make_folder
-from unghost._places import Place
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage, make_folder
 
 LEASE_FILE = ".lease.json"
 LEASE_SECONDS = 120
@@ -25,7 +24,7 @@ _SETTLE_SECONDS = 0.5
 
 
 @contextmanager
-def exclusive(place: Place) -> Iterator[Callable[[], None]]:
+def exclusive(place: Storage) -> Iterator[Callable[[], None]]:
     """Yield a check, for before each write, that the folder is still this process's."""
     if place.folder is None or (lock := _system_lock(place.folder, place)) is None:
         with _Lease(place) as lease:
@@ -37,7 +36,7 @@ def exclusive(place: Place) -> Iterator[Callable[[], None]]:
         lock.release()
 
 
-def _system_lock(folder: Path, place: Place) -> filelock.BaseFileLock | None:
+def _system_lock(folder: Path, place: Storage) -> filelock.BaseFileLock | None:
     lock = filelock.FileLock(make_folder(folder) / ".lock")
     try:
         if not _has_locks(folder):
@@ -65,7 +64,7 @@ def _has_locks(folder: Path) -> bool:
     return True
 
 
-def _require_same_file(path: str, locked: os.stat_result, place: Place) -> None:
+def _require_same_file(path: str, locked: os.stat_result, place: Storage) -> None:
     """A lock does not stop `rm -r`, after which another run can lock the same path."""
     if not (os.path.exists(path) and os.path.samestat(os.stat(path), locked)):
         raise UnghostError(
@@ -74,7 +73,7 @@ def _require_same_file(path: str, locked: os.stat_result, place: Place) -> None:
         )
 
 
-def _taken(place: Place, more: str = "") -> UnghostError:
+def _taken(place: Storage, more: str = "") -> UnghostError:
     return UnghostError(
         f"Another process is writing to {place}: wait for it, or choose another --out.{more}"
     )
@@ -83,7 +82,7 @@ def _taken(place: Place, more: str = "") -> UnghostError:
 class _Lease:
     """Object stores have no locks, so the writer keeps renewing a file that names it."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Storage) -> None:
         self._place, self._token = place, uuid.uuid4().hex
         self._ended = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._files import json_bytes
-from unghost._places import Place
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage, json_bytes
 
 FILE = "_manifest.json"
 FORMAT, FORMAT_VERSION = "unghost-run", 1
@@ -15,7 +14,7 @@ Manifest = dict[str, Any]
 _KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
 
 
-def read(place: Place) -> Manifest:
+def read(place: Storage) -> Manifest:
     if not place.exists(FILE):
         raise UnghostError(f"{place} has no {FILE}: give the folder that `unghost run` wrote.")
     content = place.read_record(FILE, FORMAT, FORMAT_VERSION, "a run's manifest")
@@ -24,11 +23,11 @@ def read(place: Place) -> Manifest:
     return content
 
 
-def write(place: Place, manifest: Manifest) -> None:
+def write(place: Storage, manifest: Manifest) -> None:
     place.write(FILE, json_bytes(manifest))
 
 
-def require_same(place: Place, stored: Manifest, wanted: Manifest) -> None:
+def require_same(place: Storage, stored: Manifest, wanted: Manifest) -> None:
     if differences := list(_differences(stored, json.loads(json.dumps(wanted)))):
         raise UnghostError(
             f"{place} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from unghost._errors import UnghostError
-from unghost._places import Place
-from unghost._sequences import batched
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched
+from unghost._utils.storage import Storage
 from unghost.data.sources import Item, Source, decode, readers
 from unghost.runs import manifest, shards
 from unghost.runs.folder import is_run
@@ -23,7 +23,7 @@ class Task(NamedTuple):
     items: Sequence[Item]
 
 
-def earlier_run(place: Place) -> manifest.Manifest | None:
+def earlier_run(place: Storage) -> manifest.Manifest | None:
     """A run that finished no shard has nothing to lose, so other settings may replace it."""
     tables = [name for name in place.names() if name.endswith(".parquet")]
     if is_run(place):
@@ -37,7 +37,7 @@ def earlier_run(place: Place) -> manifest.Manifest | None:
 
 
 class Remainder:
-    def __init__(self, place: Place, source: Source, earlier_root: str) -> None:
+    def __init__(self, place: Storage, source: Source, earlier_root: str) -> None:
         self._finished = set(shards.finished(place))
         listed = {item.id: item for item in source.items}
         done: set[str] = set()
@@ -82,7 +82,7 @@ def readable(root: str, items: Sequence[Item]) -> Iterator[Item]:
         yield item
 
 
-def sweep(place: Place) -> None:
+def sweep(place: Storage) -> None:
     """Delete what a killed writer left of a shard that it had not finished."""
     kept = set(map(shards.maps_name, shards.finished(place)))
     maps = [f"{shards.MAPS_FOLDER}/{name}" for name in place.names(shards.MAPS_FOLDER)]
@@ -91,7 +91,7 @@ def sweep(place: Place) -> None:
             place.remove(name)
 
 
-def _require_same_questions(place: Place, again: Iterable[tuple[Item, shards.Entry]]) -> None:
+def _require_same_questions(place: Storage, again: Iterable[tuple[Item, shards.Entry]]) -> None:
     for item, entry in again:
         if asked(item) != entry.asked:
             raise UnghostError(

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from unghost._errors import UnghostError
-from unghost._places import Place
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import Storage
 from unghost.data.datasets import Skipped
 
 # pandas, pyarrow and Spark pass over names that start with "_" or ".", so to them the folder is
@@ -74,7 +74,7 @@ def maps_name(number: int) -> str:
     return f"{MAPS_FOLDER}/part-{number:06}.npy"
 
 
-def finished(place: Place) -> list[int]:
+def finished(place: Storage) -> list[int]:
     return sorted(int(match[1]) for name in place.names() if (match := _ROWS_FILE.fullmatch(name)))
 
 
@@ -93,7 +93,7 @@ def pack(
     return Shard(number, ledger, rows.getvalue(), stacked.getvalue())
 
 
-def commit(place: Place, shard: Shard, check_lock: Callable[[], None] = lambda: None) -> None:
+def commit(place: Storage, shard: Shard, check_lock: Callable[[], None] = lambda: None) -> None:
     check_lock()
     if place.exists(rows_name(shard.number)):
         raise UnghostError(f"Another process has written shard {shard.number} of {place}: stop it.")
@@ -102,7 +102,7 @@ def commit(place: Place, shard: Shard, check_lock: Callable[[], None] = lambda: 
     place.write(rows_name(shard.number), shard.rows_file)
 
 
-def read_ledger(place: Place, number: int) -> Ledger:
+def read_ledger(place: Storage, number: int) -> Ledger:
     with place.open(rows_name(number)) as stream:
         try:
             footer = pq.read_metadata(stream)
@@ -113,12 +113,12 @@ def read_ledger(place: Place, number: int) -> Ledger:
     return Ledger(entries, [Skipped(*each) for each in account["skipped"]], footer.num_rows)
 
 
-def read_map_index(place: Place, number: int) -> pa.Table:
+def read_map_index(place: Storage, number: int) -> pa.Table:
     with place.open(rows_name(number)) as stream:
         return pq.ParquetFile(stream).read(["image", "prompt", "map", "map_scale"])
 
 
-def read_map(place: Place, number: int, index: int) -> np.ndarray:
+def read_map(place: Storage, number: int, index: int) -> np.ndarray:
     with place.open(maps_name(number)) as stream:
         try:
             np.lib.format.read_magic(stream)
@@ -130,7 +130,7 @@ def read_map(place: Place, number: int, index: int) -> np.ndarray:
             raise _damaged(place, maps_name(number), number) from error
 
 
-def _damaged(place: Place, name: str, number: int) -> UnghostError:
+def _damaged(place: Storage, name: str, number: int) -> UnghostError:
     return UnghostError(
         f"{place}/{name} is damaged: copy it again, or delete {rows_name(number)} and repeat the "
         "run's command."

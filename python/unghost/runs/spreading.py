@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
 
-from unghost import _cluster
+from unghost._utils import cluster
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.plan import Plan
 from unghost.attribution.portable import Encoder, Portable
@@ -30,13 +30,13 @@ def spread_shards(
     start = partial(_start_actor, model.load, plan.on(None), orders)
     noted = (sent.setdefault(task.number, task) for task in tasks)
     with closing(
-        _cluster.spread(start, noted, ray=ray, workers=workers, device=model.device, ordered=False)
+        cluster.spread(start, noted, ray=ray, workers=workers, device=model.device, ordered=False)
     ) as made:
         for shard in made:
             items = sent.pop(shard.number).items
             bad = {each.item: each.reason for each in shard.ledger.skipped}
             if item := next(readable(orders.root, [i for i in items if i.id in bad]), None):
-                raise _cluster.unreadable_there(item.id, bad[item.id])
+                raise cluster.unreadable_there(item.id, bad[item.id])
             yield shard
             advance(len(items))
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from unghost._sequences import batched
+from unghost._utils.loops import batched
 from unghost.attribution.daam import DaamPlan
 from unghost.attribution.plan import Plan, Rows
 from unghost.attribution.portable import Encoder

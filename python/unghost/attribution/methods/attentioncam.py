@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from unghost.attribution.methods.base import Method, Recipe
-from unghost.models.heads import PooledReadout
-from unghost.models.trace import Trace
+from unghost.models.vit.heads import PooledReadout
+from unghost.models.vit.trace import Trace
 
 
 def attentioncam(trace: Trace, queries: Tensor, recipe: Recipe) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from unghost.attribution.scales import min_max
-from unghost.models.tower import VisionTower
-from unghost.models.trace import Trace
+from unghost.models.vit.tower import VisionTower
+from unghost.models.vit.trace import Trace
 
 
 @dataclass(frozen=True)

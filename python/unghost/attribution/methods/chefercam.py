@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unghost.attribution.methods.base import Method, Recipe, in_chunks
-from unghost.models.heads import PooledReadout
-from unghost.models.trace import Trace
+from unghost.models.vit.heads import PooledReadout
+from unghost.models.vit.trace import Trace
 
 
 def chefercam(trace: Trace, queries: Tensor, recipe: Recipe) -> Tensor:

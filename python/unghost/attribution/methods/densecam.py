@@ -5,7 +5,7 @@ from torch import Tensor
 
 from unghost.attribution.methods.base import Method, Recipe
 from unghost.attribution.smoothing import smooth
-from unghost.models.trace import Trace
+from unghost.models.vit.trace import Trace
 
 _SIGMA = 1.1  # patches
 

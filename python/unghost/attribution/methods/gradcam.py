@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from unghost.attribution.methods.base import Method, Recipe, in_chunks
-from unghost.models.trace import Trace
+from unghost.models.vit.trace import Trace
 
 
 def gradcam(trace: Trace, queries: Tensor, recipe: Recipe) -> Tensor:

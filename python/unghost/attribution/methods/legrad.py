@@ -7,8 +7,8 @@ from torch import Tensor
 
 from unghost.attribution.methods.base import Method, Recipe, in_chunks
 from unghost.attribution.scales import min_max
-from unghost.models.heads import PooledReadout
-from unghost.models.trace import Trace
+from unghost.models.vit.heads import PooledReadout
+from unghost.models.vit.trace import Trace
 
 _EMPTY_PROMPT_CUT = 0.8
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped
 from unghost.data.datasets.coco import Coco
 from unghost.data.datasets.folder import Folder

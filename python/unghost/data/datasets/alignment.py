@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
 from unghost.data.images import load_image, upright_turn
 

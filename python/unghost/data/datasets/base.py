@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 import re
 from pathlib import Path
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import is_background
 from unghost.data.files import describe
 from unghost.data.text import read_text

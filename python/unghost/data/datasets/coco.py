@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample
 from unghost.data.datasets.instances import Instances
 from unghost.data.datasets.paths import folder_holding

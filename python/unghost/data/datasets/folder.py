@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.alignment import Photo
 from unghost.data.datasets.base import Dataset, Sample, Skipped, is_background
 from unghost.data.datasets.class_list import read_class_list

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unghost._errors import UnghostError
-from unghost._extras import import_extra
+from unghost._utils.errors import UnghostError, import_extra
 from unghost.data.datasets.base import Dataset, Sample, Skipped
 from unghost.data.files import describe
 from unghost.data.images import load_image

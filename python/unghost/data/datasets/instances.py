@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.alignment import Photo
 from unghost.data.datasets.base import Sample, Skipped, is_background
 from unghost.data.datasets.paths import inside

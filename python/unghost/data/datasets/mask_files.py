@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.alignment import Photo
 from unghost.data.datasets.base import Sample, is_background
 from unghost.data.files import describe, open_file

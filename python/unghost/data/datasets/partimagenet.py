@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.datasets.base import Dataset, Sample, Skipped
 from unghost.data.datasets.instances import Instances, read_json
 from unghost.data.datasets.paths import folder_holding

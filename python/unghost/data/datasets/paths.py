@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.files import describe, on_disk
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 # pycocotools takes about 80 bytes for each pixel of a polygon's outline.
 _MAX_OUTLINE = 2_000_000

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped
 from unghost.data.datasets.mask_files import indexed_sample
 from unghost.data.datasets.paths import folder_holding, inside

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.delimited import column_name
 from unghost.data.labels import check_prompt
 from unghost.data.sources.base import escaped

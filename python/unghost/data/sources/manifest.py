@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from unghost._errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.datasets.base import Skipped
 from unghost.data.files import describe, is_url, open_file, suffix_of
 from unghost.data.sources.base import Item, Source, distinct_labels, escaped, tidy

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets import Skipped
 from unghost.data.files import describe, existing_path, is_url, suffix_of
 from unghost.data.sources.base import Source, distinct_labels, escaped, tidy

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 from math import prod
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
 
 MAX_EXPANSIONS = 1_000_000

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import IO, NoReturn
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.files import describe, is_url, on_disk, open_file, unreadable
 from unghost.data.sources.base import Item
 from unghost.data.sources.tars import DAMAGE, open_tar

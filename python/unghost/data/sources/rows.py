@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.delimited import DELIMITERS, NO_DELIMITER, is_total, lines, read_rows, take_hint
 from unghost.data.files import open_file, suffix_of
 from unghost.data.images import image_suffixes

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, Self
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Skipped
 from unghost.data.files import open_file
 from unghost.data.sources.base import Item, escaped, tidy

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from unghost import ops
-from unghost._errors import UnghostError, UnghostWarning
-from unghost._text import printable
+from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.text import printable
+from unghost.models.base import hash_of, hub_revision
 from unghost.models.diffusion import families
 from unghost.models.diffusion.heat import HeatMean
 from unghost.models.diffusion.processor import Layer, cross_attention_layers, installed
 from unghost.models.diffusion.queries import KeyProjection, Query
 from unghost.models.diffusion.text import Text, mean_state
-from unghost.models.encoder import evaluating, plain_computation
-from unghost.models.identity import hash_of, hub_revision
+from unghost.models.runtime import evaluating, plain_computation
 
 TIMESTEP = 21
 MAX_LATENT_CELLS = 256 * 256  # 2,048 px square

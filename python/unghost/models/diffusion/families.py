@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 _SD = {"StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"}
 _XL = {"StableDiffusionXLPipeline", "StableDiffusionXLImg2ImgPipeline"}

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 
 class HeatMean:

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from unghost._errors import UnghostError
-from unghost._extras import import_extra
+from unghost._utils.errors import UnghostError, import_extra
 from unghost.models import hub
 from unghost.models.checkpoints import require_whole
 from unghost.models.diffusion import families
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.diffusion.quiet import quiet_libraries
-from unghost.models.loading import choose_device, choose_dtype
+from unghost.models.runtime import choose_device, choose_dtype
 
 INDEX_FILE = "model_index.json"
 

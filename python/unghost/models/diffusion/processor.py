@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 
 _LETTER = r"[^\W_]"
 

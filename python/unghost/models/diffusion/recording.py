@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from unghost import ops
-from unghost._errors import UnghostError
-from unghost._text import printable
+from unghost._utils.errors import UnghostError
+from unghost._utils.text import printable
 from unghost.models.diffusion.heat import HeatMean
 from unghost.models.diffusion.processor import Layer
 from unghost.models.diffusion.queries import KeyProjection, Phrase, occurrences

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unghost._errors import UnghostError
-from unghost._progress import progress
-from unghost._sequences import batched, shared_length
-from unghost._text import printable
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched, progress, shared_length
+from unghost._utils.text import printable
 from unghost.models.diffusion.queries import Phrase
 from unghost.models.diffusion.quiet import quiet_libraries
-from unghost.models.encoder import evaluating, plain_computation
+from unghost.models.runtime import evaluating, plain_computation
 
 MOST_CACHED = 16_384  # 128 MiB of SDXL's states
 _BATCH = 32

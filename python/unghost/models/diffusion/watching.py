@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.diffusion.processor import (
     Layer,

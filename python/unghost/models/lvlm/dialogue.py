@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unghost._checks import whole_number
-from unghost._errors import UnghostError
-from unghost._sequences import shared_length
+from unghost._utils.checks import whole_number
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import shared_length
 from unghost.models.lvlm.decoder import Batch, Past
 from unghost.models.lvlm.families import Family
 from unghost.models.lvlm.running import running

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from unghost._errors import UnghostError
+from unghost._utils.errors import UnghostError
 from unghost.models.lvlm.running import without_new_hooks
 
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from unghost._errors import UnghostError
-from unghost._extras import import_extra
+from unghost._utils.errors import UnghostError, import_extra
 from unghost.models import hub
 from unghost.models.checkpoints import load_checkpoint, quiet_transformers
-from unghost.models.loading import choose_device, choose_dtype
 from unghost.models.lvlm.families import family_of
 from unghost.models.lvlm.model import LVLM
+from unghost.models.runtime import choose_device, choose_dtype
 
 
 def load_lvlm(

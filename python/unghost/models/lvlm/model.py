@@ -10,15 +10,15 @@ import xxhash
 from PIL import Image
 from torch import Tensor
 
-from unghost._errors import UnghostError
-from unghost._sequences import batched
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched
 from unghost.data.images import load_image
 from unghost.models.lvlm.decoder import Batch, Past
 from unghost.models.lvlm.dialogue import Dialogue, Turn
 from unghost.models.lvlm.families import Family
 from unghost.models.lvlm.running import running
 from unghost.models.lvlm.text import ChatText
-from unghost.models.matmul import fast_linear_layers
+from unghost.models.runtime import fast_linear_layers
 
 _MAX_ASPECT = 100  # Qwen's processor refuses slivers, and others round them to no pixels
 _SAMPLED_WEIGHTS = 1024  # of each tensor

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from unghost.models.encoder import evaluating
+from unghost.models.runtime import evaluating
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from unghost._errors import UnghostError
-from unghost._sequences import shared_length
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import shared_length
 
 
 class ChatText:

@@ -1,0 +1,262 @@
+"""Folders of results, here or at a URL. A crash or a full disk never leaves half a file."""
+
+import csv
+import io
+import json
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from unghost._utils.errors import UnghostError
+
+
+def make_folder(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UnghostError(
+            f"Cannot make the folder {path} ({error.strerror}): choose another."
+        ) from error
+    return path
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path, which takes `path`'s place once the block has succeeded."""
+    path = Path(path).expanduser()
+    partial = make_folder(path.parent) / f".{uuid.uuid4().hex}.partial"
+    try:
+        yield partial
+        # Or a power cut could leave the new name on an empty file.
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UnghostError(
+            f"Cannot write {path} ({error.strerror}): make room or choose another place."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_json(path: str | os.PathLike[str], content: object) -> None:
+    write_atomically(path, json_bytes(content))
+
+
+def json_bytes(content: object) -> bytes:
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    # File names that are not UTF-8 reach us as lone surrogates, which JSON can only escape.
+    return text.encode(errors="backslashreplace")
+
+
+def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Stream rows that share their keys. Text that a spreadsheet would run gets a leading '."""
+    with (
+        replacing(path) as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream,
+    ):
+        _write_rows(stream, rows)
+
+
+def csv_bytes(rows: Iterable[Mapping[str, object]]) -> bytes:
+    _write_rows(stream := io.StringIO(), rows)
+    return stream.getvalue().encode(errors="backslashreplace")
+
+
+def _write_rows(stream: TextIO, rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(stream)
+    for number, row in enumerate(rows):
+        if number == 0:
+            writer.writerow(row)
+        writer.writerow(map(_inert, row.values()))
+
+
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+def require_new(*paths: Path) -> None:
+    """Called before the work starts, so that earlier results are never written over."""
+    for path in paths:
+        if path.expanduser().exists():
+            raise UnghostError(f"{path} already exists: delete it, or choose another --out.")
+
+
+Location = str | os.PathLike[str]
+_URL = re.compile(r"[a-z][a-z0-9+]+(::|://)", re.IGNORECASE)
+_PYARROW_SCHEMES = ("s3:", "gs:", "gcs:", "abfs:", "abfss:", "hdfs:")
+_SECRETS = re.compile(r"(?<=://).*@|\?.*")
+
+
+def is_url(location: Location) -> bool:
+    return isinstance(location, str) and _URL.match(location) is not None
+
+
+class Storage:
+    """Files are named by relative paths with `/`. `str(place)` holds no credentials."""
+
+    def __init__(self, location: Location) -> None:
+        from fsspec.implementations.local import LocalFileSystem
+
+        self.location = os.fspath(location)
+        self._shown = _SECRETS.sub("", self.location) if is_url(location) else self.location
+        self.filesystem, root = (
+            self._connect()
+            if is_url(location)
+            else (LocalFileSystem(), os.path.abspath(os.path.expanduser(location)))
+        )
+        self.root = root.rstrip("/") or "/"
+        self.folder = Path(self.root) if isinstance(self.filesystem, LocalFileSystem) else None
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.root, name)
+
+    def exists(self, name: str) -> bool:
+        with self._explained("read", name):
+            return bool(self.filesystem.exists(self.path(name)))
+
+    def names(self, within: str = "") -> list[str]:
+        """What is directly in the folder, or in one of its subfolders."""
+        with self._explained("read", within):
+            try:
+                listed = self.filesystem.ls(self.path(within).rstrip("/") or "/", detail=False)
+            except FileNotFoundError:
+                return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in listed)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Any]:
+        """For reading, with seeks."""
+        with self._explained("read", name), self.filesystem.open(self.path(name), "rb") as stream:
+            yield stream
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as stream:
+            return bytes(stream.read())
+
+    def read_record(self, name: str, format: str, version: int, what: str) -> dict[str, Any]:
+        """A JSON file of ours, if it has this format and version. `what` names it in errors."""
+        try:
+            content = json.loads(self.read(name))
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            content = None
+        if not isinstance(content, dict) or content.get("format") != format:
+            raise UnghostError(f"{self}/{name} is not {what}: restore it from a copy.")
+        if (found := content.get("format_version")) != version:
+            raise UnghostError(f"{self} has format version {found}: upgrade unghost to read it.")
+        return content
+
+    def write(self, name: str, content: bytes) -> None:
+        """The file appears whole or not at all."""
+        if self.folder is not None:
+            write_atomically(self.folder / name, content)
+        else:
+            self._upload(name, io.BytesIO(content))
+
+    def _upload(self, name: str, content: BinaryIO) -> None:
+        parent = posixpath.dirname(self.path(name))
+        partial = posixpath.join(parent, f".{uuid.uuid4().hex}.partial")
+        with self._explained("write", name):
+            try:
+                self.filesystem.makedirs(parent, exist_ok=True)
+                with self.filesystem.open(partial, "wb") as stream:
+                    shutil.copyfileobj(content, stream, 2**22)
+                self.filesystem.mv(partial, self.path(name))
+            except BaseException:
+                with suppress(OSError):
+                    self.filesystem.rm_file(partial)
+                raise
+
+    def remove(self, name: str) -> None:
+        with self._explained("delete", name), suppress(FileNotFoundError):
+            self.filesystem.rm_file(self.path(name))
+
+    def require_new(self, names: Iterable[str]) -> None:
+        """Before the work starts: the folder can be written, and holds none of these files."""
+        if self.folder is not None:
+            require_new(*map(make_folder(self.folder).joinpath, names))
+            return
+        for name in names:
+            if self.exists(name):
+                raise UnghostError(
+                    f"{self}/{name} already exists: delete it, or choose another --out."
+                )
+        self.write(probe := f".{uuid.uuid4().hex}.partial", b"")
+        self.remove(probe)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A local folder to write in. For a URL, its files are uploaded when the block ends."""
+        if self.folder is not None:
+            yield make_folder(self.folder)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            for file in sorted(p for p in Path(scratch).rglob("*") if p.is_file()):
+                with file.open("rb") as content:
+                    self._upload(file.relative_to(scratch).as_posix(), content)
+
+    @contextmanager
+    def fetched(self, names: Iterable[str]) -> Iterator[Path]:
+        """A local folder to read. For a URL, it holds copies of those of `names` that exist."""
+        if self.folder is not None:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in filter(self.exists, names):
+                write_atomically(Path(scratch, name), self.read(name))
+            yield Path(scratch)
+
+    def _connect(self) -> tuple[Any, str]:
+        """fsspec if it has a driver installed for the URL, and otherwise pyarrow's own."""
+        import fsspec
+        import pyarrow.fs
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        try:
+            if "?" not in self.location:  # options in a query are pyarrow's notation
+                try:
+                    # No cache: another process may add files at any time.
+                    return fsspec.core.url_to_fs(self.location, use_listings_cache=False)
+                except (ImportError, ValueError):
+                    if not self.location.startswith(_PYARROW_SCHEMES):
+                        raise
+            filesystem, root = pyarrow.fs.FileSystem.from_uri(self.location)
+        except (ImportError, OSError, ValueError) as error:
+            raise UnghostError(
+                f"Cannot open {self} ({self._reason(error)}): check the URL, and that fsspec's "
+                "driver for it is installed."
+            ) from None
+        return ArrowFSWrapper(filesystem, skip_instance_cache=True), root
+
+    @contextmanager
+    def _explained(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, NotImplementedError) as error:
+            raise UnghostError(
+                f"Cannot {verb} {posixpath.join(str(self), name)} ({self._reason(error)}): check "
+                "the place, its free space and your access to it."
+            ) from error
+
+    def _reason(self, error: Exception) -> str:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return " ".join(reason.replace(self.location, str(self)).split())
