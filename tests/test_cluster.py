@@ -20,7 +20,7 @@ import ray
 import psutil  # Ray brings its own copy
 
 from unghost import UnghostError, UnghostWarning
-from unghost._utils.cluster import Crew, check, crew, spread
+from unghost._utils.cluster import Pool, check, crew, spread
 from unghost._utils.cluster.connection import connected
 from unghost._utils.cluster.seats import Seat, plan_seats
 
@@ -53,7 +53,7 @@ def test_both_nodes_work_and_a_killed_actor_loses_nothing(ray_cluster, tmp_path,
         return work
 
     taken, results = [], []
-    with Crew(start, ray=ray_cluster.address) as team:
+    with Pool(start, ray=ray_cluster.address) as team:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for result in team.map(taken.append(n) or n for n in range(30)):

@@ -33,8 +33,8 @@ class NoCluster:
     address = "127.0.0.1:1"
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(cluster, "Crew", PicklingCrew)
-        monkeypatch.setattr(_errands, "Crew", PicklingCrew)
+        monkeypatch.setattr(cluster, "Pool", PicklingCrew)
+        monkeypatch.setattr(_errands, "Pool", PicklingCrew)
 
     def lose_worker(self):
         return nullcontext(lambda: None)

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from unghost._utils.cluster import Crew, RayLike
+from unghost._utils.cluster import Pool, RayLike
 from unghost._utils.errors import UnghostError
 from unghost.concepts._model import Loader, ModelLike
 from unghost.models.lvlm import LVLM
@@ -40,7 +40,7 @@ class Spreading:
                 "or cuda:0, or give its name."
             )
         start = partial(_start, loader, given, model.fingerprint)
-        with Crew(start, ray=self.ray, workers=self.workers, device=device) as crew:
+        with Pool(start, ray=self.ray, workers=self.workers, device=device) as crew:
             yield partial(crew.map, ordered=False)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from unghost._utils.cluster.connection import RayLike, parse_address
-from unghost._utils.cluster.crew import Crew
+from unghost._utils.cluster.crew import Pool
 from unghost._utils.errors import UnghostError, import_extra
 
-__all__ = ["Crew", "RayLike", "check", "spread", "unreadable_there"]
+__all__ = ["Pool", "RayLike", "check", "spread", "unreadable_there"]
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ def spread(
             work = work or start()
             yield work(task)
         return
-    with Crew(start, ray=ray, workers=workers, device=device) as crew:
+    with Pool(start, ray=ray, workers=workers, device=device) as crew:
         yield from crew.map(tasks, ordered=ordered)
 
 

@@ -40,7 +40,7 @@ class _Job:
     future: Any = None
 
 
-class Crew:
+class Pool:
     """Actors that start with the first task, and serve one `map` after another until closed."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Crew:
         self._running: dict[int, _Job] = {}
         self._warned: set[str] = set()
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "Pool":
         return self
 
     def __exit__(self, *_: object) -> None:
