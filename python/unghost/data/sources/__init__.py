@@ -1,9 +1,24 @@
-"""The images of a run: folders, globs, lists, manifests, COCO files and tar shards."""
+"""The one way to list images: folders, globs, lists, manifests, COCO files and tar shards."""
 
 from unghost.data.datasets.base import Skipped
 from unghost.data.images import decode
 from unghost.data.sources.base import Item, Source
+from unghost.data.sources.images import Images, ImagesLike, NamedImage, open_images
+from unghost.data.sources.labelled import Labelled, open_labelled
 from unghost.data.sources.opening import open_source
 from unghost.data.sources.reading import readers
 
-__all__ = ["Item", "Skipped", "Source", "decode", "open_source", "readers"]
+__all__ = [
+    "Images",
+    "ImagesLike",
+    "Item",
+    "Labelled",
+    "NamedImage",
+    "Skipped",
+    "Source",
+    "decode",
+    "open_images",
+    "open_labelled",
+    "open_source",
+    "readers",
+]

@@ -11,6 +11,7 @@ from unghost.data.sources.base import Source, distinct_labels, escaped, tidy
 from unghost.data.sources.listing import Listing
 from unghost.data.sources.manifest import SUFFIXES, open_manifest
 from unghost.data.sources.patterns import is_pattern, split_pattern
+from unghost.data.sources.tars import is_tar
 
 PathLike = str | os.PathLike[str]
 
@@ -53,14 +54,26 @@ def open_source(
         source = _open_one(first)
     else:
         # Even for one file: a shell's glob that matches one today may match two tomorrow.
-        source = _open_several(paths)
+        source = open_several(paths)
     if not source.items:
         cause = "".join(f" ({s.item}: {s.reason.rstrip('.')})" for s in source.skipped[:1])
         raise UnghostError(
             f"{shown} gives no images{' '.join(cause.splitlines())}; pass a folder, glob or "
             "manifest of image files, or tar shards."
         )
-    return _labelled_by_folder(source) if folder_labels else source
+    if folder_labels and not (source := labelled_by_folder(source)).classes:
+        raise UnghostError(
+            f"{describe(source.root)} has no images in folders to take labels from; put each in a "
+            "folder named after its class, or leave out folder_labels (--folder-labels)."
+        )
+    return source
+
+
+def names_one_image(path: PathLike) -> bool:
+    """Tell an image's path, which need not exist, from one that may stand for many."""
+    name = _path(path)
+    many = os.path.isdir(name) or is_tar(name) or suffix_of(name) in SUFFIXES or is_pattern(name)
+    return is_url(name) or not many
 
 
 def _path(path: object) -> str:
@@ -94,9 +107,10 @@ def _open_one(path: str) -> Source:
     return listing.source()
 
 
-def _open_several(paths: list[str]) -> Source:
+def open_several(paths: Iterable[PathLike]) -> Source:
+    """List images, tars, folders and globs, each under its name as given."""
     listing = Listing(".")
-    for path in paths:
+    for path in map(_path, paths):
         before = len(listing)
         if suffix_of(path) in SUFFIXES and not os.path.isdir(path):
             reason = "it is not an image; if it is a manifest, pass it alone"
@@ -110,7 +124,7 @@ def _open_several(paths: list[str]) -> Source:
     return listing.source()
 
 
-def _labelled_by_folder(source: Source) -> Source:
+def labelled_by_folder(source: Source) -> Source:
     """An image outside any folder stays unlabelled."""
     labels: dict[str, tuple[str]] = {}
     items = []
@@ -118,9 +132,4 @@ def _labelled_by_folder(source: Source) -> Source:
         top, slash, _ = item.file.partition("/")
         label = labels.setdefault(top, (escaped(top),)) if slash else None
         items.append(replace(item, labels=label))
-    if not labels:
-        raise UnghostError(
-            f"{describe(source.root)} has no images in folders to take labels from; put each in a "
-            "folder named after its class, or leave out folder_labels (--folder-labels)."
-        )
     return replace(source, items=items, classes=distinct_labels(items))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import IO, NoReturn
@@ -41,15 +40,19 @@ def _read_file(root: str, file: str) -> bytes:
 
 
 def _member_readers(path: str, items: Iterable[Item]) -> Iterator[Reader]:
-    with ExitStack() as stack:
-        try:
-            stream, compressed = stack.enter_context(open_tar(path))
-        except (UnghostError, *DAMAGE):
-            compressed = False  # each reader meets the error again, and reports it
-        if compressed:
+    if is_compressed(path):
+        with open_tar(path) as (stream, _):
             yield from _in_one_pass(stream, items)
-        else:
-            yield from (partial(_read_plain_member, path, item) for item in items)
+    else:
+        yield from (partial(_read_plain_member, path, item) for item in items)
+
+
+def is_compressed(tar: str) -> bool:
+    try:
+        with open_tar(tar) as (_, compressed):
+            return compressed
+    except (UnghostError, *DAMAGE):
+        return False  # each reader meets the error again, and reports it
 
 
 def _in_one_pass(stream: IO[bytes], items: Iterable[Item]) -> Iterator[Reader]:

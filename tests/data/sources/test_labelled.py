@@ -1,11 +1,12 @@
 import json
+import tarfile
 
 import pytest
 from PIL import Image
 
 from support.tiny_datasets import HEIGHT, WIDTH, write_coco
 from unghost import UnghostError
-from unghost.data.collections import find_images, open_labelled
+from unghost.data.sources import open_labelled
 
 
 def write(folder, *names):
@@ -13,20 +14,6 @@ def write(folder, *names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 3), "red").save(folder / name, format="PNG")
     return folder
-
-
-def test_finds_images_at_any_depth(tmp_path):
-    images = ["a b/é.webp", "a/b/c.JPEG", "a/x.png", "b/x.png", "z.JPG"]
-    write(tmp_path, *reversed(images), ".x.png", ".git/y.png", "n.txt", "paper.pdf", "w.h5")
-    assert find_images(str(tmp_path)) == [(name, tmp_path / name) for name in images]
-    assert find_images(tmp_path / "a/x.png") == [("x.png", tmp_path / "a/x.png")]
-
-
-def test_no_images(tmp_path):
-    with pytest.raises(UnghostError, match="holds no image files"):
-        find_images(write(tmp_path, "notes.txt"))
-    with pytest.raises(UnghostError, match="does not exist"):
-        find_images(tmp_path / "nowhere")
 
 
 @pytest.mark.parametrize(
@@ -42,14 +29,14 @@ def test_no_images(tmp_path):
 )
 def test_class_folders(tmp_path, prefix, beside, split):
     ids = ("masks/1.png", "n01440764/1.JPEG", "n01440764/more/2.png", "train/1.png")
-    write(tmp_path, *beside, *(prefix + name for name in (*ids, "loose.png", "train/notes.txt")))
+    write(tmp_path, *beside, *(prefix + name for name in (*ids, "loose.png", "train/x.heic")))
     (tmp_path / "class_index.json").write_text('{"0": ["n01440764", "tench"]}')
     data = open_labelled(tmp_path, split=split)
     assert data.classes == ("masks", "n01440764", "train")
     assert tuple(data.ids) == ids
     assert [data.load(id)[1] for id in ids] == ["masks", "n01440764", "n01440764", "train"]
     assert data.load(ids[0])[0].getpixel((0, 0)) == (255, 0, 0)
-    assert [skipped.item for skipped in data.skipped] == ["loose.png", "train/notes.txt"]
+    assert [skipped.item for skipped in data.skipped] == ["loose.png", "train/x.heic"]
 
 
 def test_mistakes_with_class_folders(tmp_path):
@@ -91,3 +78,39 @@ def test_broken_annotations_are_not_taken_for_class_folders(tmp_path):
     write(tmp_path, "train2017/1.png", "val2017/1.png", "annotations/instances_val2017.json")
     with pytest.raises(UnghostError, match="instances_val2017"):
         open_labelled(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("m.csv", "image,label\n1.png,cat\n2.png,cat;dog\n3.png,\n"),
+        (
+            "annotations.json",
+            '[{"image": "1.png", "label": "cat"}, {"image": "2.png", "label": ["cat", "dog"]}, '
+            '{"image": "3.png"}]',
+        ),
+    ],
+)
+def test_a_manifest(tmp_path, name, content):
+    write(tmp_path, "d/1.png", "d/2.png", "d/3.png")
+    (tmp_path / name).write_text(content)
+    data = open_labelled(tmp_path / name, images=tmp_path / "d")
+    assert {id: data.load(id)[1] for id in data.ids} == {"1.png": "cat", "2.png": None}
+    assert (data.classes, [each.item for each in data.skipped]) == (("cat", "dog"), ["3.png"])
+    with pytest.raises(UnghostError, match="leave the split out"):
+        open_labelled(tmp_path / name, split="val")
+
+
+def test_a_manifest_without_labels(tmp_path):
+    (tmp_path / "m.txt").write_text("1.png")
+    with pytest.raises(UnghostError, match="has no labels"):
+        open_labelled(tmp_path / "m.txt")
+
+
+def test_globs_and_tars_in_class_folders(tmp_path):
+    write(tmp_path, "cat/1.png", "dog/1.png", "dog/2.jpg")
+    with tarfile.open(tmp_path / "cat/more.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "cat/1.png", "2.png")
+    data = open_labelled(tmp_path / "*/*.{png,tgz}")
+    expected = {"cat/1.png": "cat", "cat/more.tgz/2.png": "cat", "dog/1.png": "dog"}
+    assert {id: data.load(id)[1] for id in data.ids} == expected

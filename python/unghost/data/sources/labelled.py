@@ -1,0 +1,178 @@
+"""Images with one main label each, from any source that has labels."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from unghost._utils.checks import fraction
+from unghost._utils.errors import UnghostError
+from unghost.data.datasets import Dataset, Skipped, open_dataset
+from unghost.data.datasets.coco import annotation_files
+from unghost.data.datasets.folder import Folder
+from unghost.data.datasets.imagenet_seg import ImageNetSeg
+from unghost.data.datasets.partimagenet import PartImageNet
+from unghost.data.datasets.voc import Voc
+from unghost.data.files import describe, existing_path, open_file, unreadable
+from unghost.data.sources.base import Source
+from unghost.data.sources.images import Images
+from unghost.data.sources.manifest import SUFFIXES
+from unghost.data.sources.opening import PathLike, labelled_by_folder, open_source
+from unghost.data.sources.patterns import is_pattern
+
+_HELD_OUT = ("val", "valid", "validation", "test")  # in order of preference
+_SPLITS = {*_HELD_OUT, "train", "training"}
+
+
+class Labelled(ABC):
+    """Images with one main label each, spelt as the dataset spells it."""
+
+    name: str
+    classes: tuple[str, ...]
+    ids: Sequence[str]
+    skipped: list[Skipped]
+
+    @abstractmethod
+    def load(self, id: str) -> tuple[Image.Image, str | None]:
+        """The image, and its label if it has a main subject."""
+
+
+def open_labelled(
+    path: PathLike,
+    *,
+    images: PathLike | None = None,
+    split: str | None = None,
+    least_share: float = 0.05,
+) -> Labelled:
+    """Open class folders or a glob of them, a manifest with labels, or any dataset with masks.
+
+    With masks, the label is the class that covers most, if that is `least_share` of the image.
+    In a manifest, an image with several labels has no main one.
+    """
+    least_share = fraction(least_share, "least_share")
+    try:
+        if is_pattern(os.path.expanduser(path)) or _is_manifest(location := existing_path(path)):
+            return _open_listed(os.fspath(path), images, split)
+        if not location.is_dir() or _has_masks(location, images is not None):
+            return _LargestMask(open_dataset(path, images=images, split=split), least_share)
+        if images is not None:
+            raise UnghostError(
+                f"{describe(path)} holds no annotations, and class folders have no use for "
+                "images; leave it out."
+            )
+        return _open_class_folders(location, split)
+    except OSError as error:
+        raise unreadable(error, path) from error
+
+
+def _is_manifest(path: Path) -> bool:
+    if path.is_dir() or (suffix := path.suffix.lower()) not in SUFFIXES:
+        return False
+    return suffix != ".json" or not _has_annotations(path)
+
+
+def _open_listed(path: str, images: PathLike | None, split: str | None) -> Labelled:
+    if split is not None:
+        raise UnghostError(f"{describe(path)} is one split already; leave the split out.")
+    is_glob = is_pattern(os.path.expanduser(path))
+    source = open_source(path, image_root=images, folder_labels=is_glob)
+    if not source.classes:
+        raise UnghostError(f"{describe(path)} has no labels; add a column called 'label'.")
+    return _Listed(Path(source.root if is_glob else path).name, source, "it has no label")
+
+
+def _open_class_folders(path: Path, split: str | None) -> Labelled:
+    """An image's id is its path from its class's folder on."""
+    root = _below_images(path)
+    split = _choose_split(root, split)
+    root = root if split is None else _below_images(root / split)
+    source = labelled_by_folder(open_source(root))
+    if not source.classes:
+        raise UnghostError(
+            f"{describe(root)} has no labelled images; put each in a folder named after its "
+            "class, or pass a manifest with labels or a dataset with masks, such as COCO."
+        )
+    name = path.name if split is None else f"{path.name}/{split}"
+    return _Listed(name, source, "it is in no class folder")
+
+
+def _has_masks(folder: Path, images_elsewhere: bool) -> bool:
+    if any(reader.matches(folder) for reader in (ImageNetSeg, PartImageNet, Voc)):
+        return True
+    # Without images/ beside it, masks/ is a class like any other.
+    if Folder.matches(folder) and (images_elsewhere or (folder / "images").is_dir()):
+        return True
+    return any(map(_is_coco, annotation_files(folder)))
+
+
+def _is_coco(file: Path) -> bool:
+    """Class folders often come with a JSON file of their own, such as a class index."""
+    if file.name.startswith("instances") or "annotations" in (file.stem, file.parent.name):
+        return True
+    return _has_annotations(file)
+
+
+def _has_annotations(file: Path) -> bool:
+    """Without parsing what may be 500 MB. The zeros are those of UTF-16 and UTF-32."""
+    with open_file(file) as stream:
+        return b'"annotations"' in stream.read().replace(b"\0", b"")
+
+
+class _LargestMask(Labelled):
+    def __init__(self, dataset: Dataset, least_share: float) -> None:
+        self._dataset, self._least_share = dataset, least_share
+        self.name, self.classes, self.ids = dataset.name, dataset.classes, dataset.ids
+        self.skipped = list(dataset.skipped)
+
+    def load(self, id: str) -> tuple[Image.Image, str | None]:
+        sample = self._dataset.load(id)
+        shares = {name: float(mask.mean()) for name, mask in sorted(sample.masks.items())}
+        label = max(shares, key=shares.__getitem__, default=None)
+        if label is None or shares[label] == 0 or shares[label] < self._least_share:
+            return sample.image, None
+        return sample.image, label
+
+
+class _Listed(Labelled):
+    def __init__(self, name: str, source: Source, why_unlabelled: str) -> None:
+        items = [item for item in source.items if item.labels is not None]
+        self._images = Images(source.root, items, source.skipped)
+        self._positions = {item.id: position for position, item in enumerate(items)}
+        self.name, self.classes, self.ids = name, source.classes, tuple(sorted(self._positions))
+        unlabelled = (item for item in source.items if item.labels is None)
+        self.skipped = [*(Skipped(item.id, why_unlabelled) for item in unlabelled), *source.skipped]
+
+    def load(self, id: str) -> tuple[Image.Image, str | None]:
+        if id not in self._positions:
+            raise UnghostError(f"{self.name} has no image {id!r}; pass one of its ids.")
+        image = self._images[self._positions[id]]
+        labels = image.labels or ()
+        return image.load(), labels[0] if len(labels) == 1 else None
+
+
+def _folders(folder: Path) -> list[str]:
+    return sorted(p.name for p in folder.iterdir() if p.is_dir() and not p.name.startswith("."))
+
+
+def _below_images(folder: Path) -> Path:
+    """DTD keeps its classes in images/."""
+    return folder / "images" if "images" in _folders(folder) else folder
+
+
+def _choose_split(root: Path, split: str | None) -> str | None:
+    folders = _folders(root)
+    splits = [name for name in folders if name.lower() in _SPLITS]
+    if split is None:
+        # A lone train/ among other folders is CIFAR-100's class of that name.
+        if not splits or (len(splits) == 1 and len(folders) > 1):
+            return None
+        # Like COCO, prefer the images that are held out.
+        return next((s for name in _HELD_OUT for s in splits if s.lower() == name), splits[0])
+    if split not in folders or not _folders(root / split):
+        remedy = f"choose from {', '.join(splits)}" if splits else "leave the split out"
+        raise UnghostError(
+            f"{describe(root)} has no split {split!r} with class folders in it; {remedy}."
+        )
+    return split
