@@ -31,9 +31,9 @@ def centre_crop(name: str) -> Image.Image:
 
 
 def shared(lvlm: LVLM, crops: list[Image.Image]) -> list[Answer]:
-    sights = lvlm.look(crops)
-    dialogue = lvlm.read([Question(s, PROMPT.format(c=c)) for s in sights for c in CONCEPTS])
-    dialogue.force([("Yes, the image contains a", c) for _ in sights for c in CONCEPTS])
+    prefixes = lvlm.look(crops)
+    dialogue = lvlm.read([Question(p, PROMPT.format(c=c)) for p in prefixes for c in CONCEPTS])
+    dialogue.force([("Yes, the image contains a", c) for _ in prefixes for c in CONCEPTS])
     return dialogue.generate(TOKENS)
 
 

@@ -17,8 +17,8 @@ from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, wri
 from support.tiny_lvlms import BUILDERS
 from support.tiny_scorers import save_tiny_bert
 from unghost._utils.storage import Storage
-from unghost.concepts import _alignment, _discover, _model
-from unghost.models.lvlm import load_lvlm
+from unghost.concepts import discovery, metrics
+from unghost.models.lvlm import load_lvlm, loading
 
 DISCOVER = ("discover", "images", "--model", "scripted", "--out", "out")
 HOSTILE = ("=cmd|x", "../../<script>b", r"$\nope{$ *c*")
@@ -30,7 +30,7 @@ def run(run_cli, monkeypatch):
     def load(name, **_):
         return ScriptedLVLM(name, names=HOSTILE if name == "hostile" else NAMES)
 
-    monkeypatch.setattr(_model, "load_lvlm", load)
+    monkeypatch.setattr(loading, "load_lvlm", load)
     write_scenes("images")
     return lambda *arguments: run_cli("concepts", *arguments)
 
@@ -84,12 +84,12 @@ def test_a_url_holds_the_dictionary_and_the_work_stays_here(run, tmp_path, monke
     written = {"atlas.html", "concepts.json", "concepts.safetensors"}
     assert {Path(name).name for name in memory.find(url)} == written
     memory.rm(url, recursive=True)
-    monkeypatch.setattr(_model, "load_lvlm", lambda name, **_: ScriptedLVLM(name, dies_at=1))
+    monkeypatch.setattr(loading, "load_lvlm", lambda name, **_: ScriptedLVLM(name, dies_at=1))
     assert json.loads(run(*discover).out) == content
 
 
 def test_discover_on_ray(run, any_cluster, monkeypatch):
-    monkeypatch.setattr(_model, "load_lvlm", load_lvlm)
+    monkeypatch.setattr(loading, "load_lvlm", load_lvlm)
     BUILDERS["smolvlm"](Path("model"))
     flags = ("discover", "images", "--model", "model", "-c", "cat", "--crops-per-image", 1)
     # Random weights find no concept, but leave their residuals in the work file.
@@ -183,9 +183,9 @@ def test_a_mistake_gives_one_line_and_changes_no_file(run, arguments, cause):
 def test_mistakes_are_named_before_any_model_loads(run, arguments, cause, monkeypatch):
     run(*DISCOVER)
     write_classes("classes")
-    monkeypatch.delattr(_model, "load_lvlm")
-    monkeypatch.delattr(_alignment, "load_encoder")
-    monkeypatch.delattr(_discover, "load_segmenter")
+    monkeypatch.delattr(loading, "load_lvlm")
+    monkeypatch.delattr(metrics, "load_encoder")
+    monkeypatch.delattr(discovery, "load_segmenter")
     done = run(*arguments, "--model", "scripted")
     assert (done.status, cause in done.err) == (2, True)
 

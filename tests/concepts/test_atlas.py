@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from unghost import UnghostError
-from unghost.concepts._atlas import atlas_html
+from unghost.concepts.dictionary import atlas_html
 
 MARKUP = '</script></title><!--<script><marquee id="x">\'&amp; {{ 7 * 7 }}'
 
@@ -101,12 +100,6 @@ def test_nan_and_undecodable_file_names():
     page = Page(atlas_html(given, THUMBNAILS).encode().decode())
     (stored,) = json.loads(page.find("script", "content")[0].text)["concepts"]
     assert stored["nearest"] == [{"name": "caf\udce9", "cosine": None}]
-
-
-@pytest.mark.parametrize("index", [-1, 2])
-def test_a_missing_thumbnail(index):
-    with pytest.raises(UnghostError, match="'dog' has no thumbnail"):
-        atlas_html(content("cat", concept("dog", thumbnail=index)), THUMBNAILS)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

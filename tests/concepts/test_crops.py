@@ -3,10 +3,8 @@ import pytest
 
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
 from unghost import UnghostError, concepts
-from unghost.concepts import _discover
-from unghost.concepts._crops import Cropper, grid
-from unghost.concepts._photos import Photo
-from unghost.concepts._settings import Settings
+from unghost.concepts import discovery
+from unghost.concepts.crops import Cropper, Original, grid
 from unghost.concepts.work import open_work
 from unghost.data.images import digest
 
@@ -48,8 +46,8 @@ class Triangles:
 def cut_outs(seed):
     image = scene(0, "cat", "dog")
     with open_work(None) as work:
-        cropper = Cropper(Settings(crops="sam", seed=seed), work, Triangles())
-        crops = cropper.crops(Photo("a", lambda: image, digest(image)))
+        cropper = Cropper(work, Triangles(), None, seed)
+        crops = cropper.crops(Original("a", lambda: image, digest(image)))
         return np.asarray(image), crops, [np.asarray(cropper.draw(crop)) for crop in crops]
 
 
@@ -65,7 +63,7 @@ def test_a_region_keeps_its_pixels_on_a_background_of_its_own():
 
 def test_sam_runs_once_per_image_and_its_work_is_kept_apart(scenes, tmp_path, monkeypatch):
     sam = Triangles()
-    monkeypatch.setattr(_discover, "load_segmenter", lambda **_: sam)
+    monkeypatch.setattr(discovery, "load_segmenter", lambda **_: sam)
 
     def run(**options):
         model = ScriptedLVLM()
@@ -81,6 +79,6 @@ def test_sam_runs_once_per_image_and_its_work_is_kept_apart(scenes, tmp_path, mo
 
 
 def test_images_without_regions_are_reported(scenes, monkeypatch):
-    monkeypatch.setattr(_discover, "load_segmenter", lambda **_: Triangles(0))
+    monkeypatch.setattr(discovery, "load_segmenter", lambda **_: Triangles(0))
     with pytest.raises(UnghostError, match="SAM found no region"):
         concepts.discover(scenes, ScriptedLVLM(), concepts=NAMES, crops="sam")

@@ -20,7 +20,7 @@ from support.scripted_lvlm import (
 )
 from support.tiny_lvlms import BUILDERS
 from unghost import UnghostError, UnghostWarning, concepts
-from unghost.concepts import _photos, _prompts
+from unghost.concepts import crops, prompts
 from unghost.concepts.work import open_work
 from unghost.data.images import digest
 
@@ -155,13 +155,13 @@ def test_only_added_and_edited_images_are_looked_at(tmp_path):
 
 
 def test_files_are_noted_in_batches_and_not_decoded_again(scenes, monkeypatch):
-    monkeypatch.setattr(_photos, "_FILES_A_COMMIT", 4)
-    listed, statements = _photos.sources(scenes), []
+    monkeypatch.setattr(crops, "_FILES_A_COMMIT", 4)
+    listed, statements = crops.sources(scenes), []
     with open_work(None) as work:
         work._connection.set_trace_callback(statements.append)
-        photos, _ = _photos.survey(listed, work)
+        photos, _ = crops.survey(listed, work)
         assert statements.count("COMMIT") == 2
-        again, _ = _photos.survey([replace(each, load=None) for each in listed], work)
+        again, _ = crops.survey([replace(each, load=None) for each in listed], work)
     expected = [digest(scene(i, *pair)) for i, pair in enumerate(PAIRS)]
     assert [photo.digest for photo in photos] == [photo.digest for photo in again] == expected
 
@@ -241,7 +241,7 @@ def test_concepts_that_share_images_are_distractors_for_osp(found, tiny):
 def test_each_family_discovers_and_explains(family, tmp_path, monkeypatch):
     BUILDERS[family](tmp_path / "model")
     # Random weights say nothing readable, so every crop is taken for a positive.
-    monkeypatch.setattr(_prompts, "verdict", lambda answer, concept: True)
+    monkeypatch.setattr(prompts, "verdict", lambda answer, concept: True)
     image, names = scene(0, "cat"), ["cat", "red car"]
     made = concepts.discover([image], tmp_path / "model", concepts=names, crops_per_image=1)
     made.save(tmp_path / "out")

@@ -8,21 +8,24 @@ import torch
 import torch.nn.functional as F
 
 from support.scripted_lvlm import HEAD, WIDTH, ScriptedLVLM
-from unghost.concepts._cgdl import positive_basis
-from unghost.concepts._curves import concept_curves
-from unghost.concepts._decomposers import DECOMPOSERS
-from unghost.concepts._metrics import instability, overlap, zero_codes
+from unghost.concepts.decomposers import DECOMPOSERS, Decomposer
+from unghost.concepts.metrics import concept_curves, instability, overlap, zero_codes
+from unghost.concepts.pipelines import positive_basis
 
 
 def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def decompose(name, bag, rank):
+    return Decomposer(name, l1=0.1, seed=0, device=bag.device)([bag], rank)[0]
+
+
 @pytest.mark.parametrize("name", ["semi-nmf", "sae"])
 def test_planted_atoms_are_recovered_with_sparse_codes(name):
     planted, labels = torch.linalg.qr(normal(16, 3)).Q.T, torch.arange(60) % 3
     bag = 50 * planted[labels] + 0.5 * normal(60, 16, seed=1)
-    ((codes, atoms),) = DECOMPOSERS[name]([bag], None, 3, 0.1, 0)
+    codes, atoms = decompose(name, bag, 3)
     cosines, matches = (planted @ atoms.T).max(1)
     assert cosines.tolist() == pytest.approx([1] * 3, abs=0.02)
     # The penalty takes a tenth of the norm off each code.
@@ -31,7 +34,7 @@ def test_planted_atoms_are_recovered_with_sparse_codes(name):
 
 def test_simple_takes_the_longest_rows():
     bag = torch.tensor([[1.0, 0], [0, 4], [3, 0]])
-    ((codes, atoms),) = DECOMPOSERS["simple"]([bag], None, 2, 0.1, 0)
+    codes, atoms = decompose("simple", bag, 2)
     assert atoms.tolist() == [[0, 1], [1, 0]]
     np.testing.assert_allclose(codes, 1 / (1 + np.array([[17**0.5, 2], [0, 5], [5, 0]])), 1e-6)
 
@@ -39,7 +42,7 @@ def test_simple_takes_the_longest_rows():
 @pytest.mark.parametrize("name", DECOMPOSERS)
 @pytest.mark.parametrize("value", [0.0, 2.0])
 def test_a_flat_bag_gives_no_nan(name, value):
-    ((codes, atoms),) = DECOMPOSERS[name]([torch.full((3, 4), value)], None, 2, 0.1, 0)
+    codes, atoms = decompose(name, torch.full((3, 4), value), 2)
     assert codes.isfinite().all()
     assert atoms.isfinite().all()
 

@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,6 @@ import torch
 from support import pickling_crew
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
 from unghost import UnghostError, concepts
-from unghost.concepts import _model
 from unghost.concepts.work import FILE, Work
 
 any_cluster = pickling_crew.any_cluster
@@ -42,8 +42,8 @@ def test_a_job_that_loses_a_node_equals_one_without_ray(scenes, any_cluster, tmp
 
 
 def test_a_worker_with_other_weights_is_refused(monkeypatch):
-    loaded = iter([ScriptedLVLM("the driver's"), ScriptedLVLM("model")])
-    monkeypatch.setattr(_model, "load_lvlm", lambda *_, **__: next(loaded))
+    model = ScriptedLVLM("the driver's")
+    model.reload = partial(lambda device: ScriptedLVLM("model"), device=None)
     cluster = pickling_crew.NoCluster(monkeypatch)
     with pytest.raises(UnghostError, match="A worker's model has other weights"):
-        concepts.discover([scene(0)], "model", concepts=NAMES, ray=cluster.address)
+        concepts.discover([scene(0)], model, concepts=NAMES, ray=cluster.address)

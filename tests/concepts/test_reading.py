@@ -2,9 +2,15 @@
 
 import pytest
 
-from unghost.concepts._names import is_repeating, named, vocabulary
-from unghost.concepts._prompts import is_settled, verdict
-from unghost.concepts._words import clean_words, find_span, tokens_in
+from unghost.concepts.prompts import is_settled, verdict
+from unghost.concepts.words import (
+    clean_words,
+    find_span,
+    is_repeating,
+    named,
+    tokens_in,
+    vocabulary,
+)
 
 VERDICTS = {
     "cat": {

@@ -75,13 +75,14 @@ def test_nothing_is_overwritten_unasked(found, tmp_path, name):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda c: c.update(format_version=2), "version 2 is unknown; upgrade"),
-        (lambda c: c.update(format="other"), '"format" is not'),
+        (lambda c: c.update(format_version=2), "format version 2: upgrade"),
+        (lambda c: c.update(format="other"), "is not a concept dictionary"),
         (lambda c: c["metrics"].update(sparsity=np.nan), "holds NaN"),
         (lambda c: c.pop("model"), 'has no "model"'),
         (lambda c: c["concepts"][0].update(words="puppy"), "\"words\" is 'puppy'"),
         (lambda c: c["concepts"].pop(), "does not go with"),
         (lambda c: c["concepts"][1]["crops"][0].update(thumbnail=1), "does not go with"),
+        (lambda c: c["concepts"][1]["crops"][0].update(thumbnail=-1), "does not go with"),
     ],
 )
 def test_edited_json_is_refused_with_the_cause(stored, edit, message):

@@ -11,8 +11,8 @@ from support.tiny_datasets import CLASSES, write_coco
 from support.tiny_scorers import save_tiny_bert
 from support.tiny_wordnet import write_wordnet
 from unghost import concepts
-from unghost.concepts import _model
 from unghost.models import hub
+from unghost.models.lvlm import loading
 
 CHAT_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "Qwen/Qwen2-VL-2B-Instruct")
 
@@ -58,7 +58,7 @@ def workplace(_stock, tmp_path, monkeypatch):
         ignore = shutil.ignore_patterns(*leave_out)
         shutil.copytree(_stock, tmp_path, ignore=ignore, dirs_exist_ok=True)
 
-    monkeypatch.setattr(_model, "load_lvlm", load_chat_model)
+    monkeypatch.setattr(loading, "load_lvlm", load_chat_model)
     monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setenv("WNSEARCHDIR", str(_stock / "wordnet"))
     monkeypatch.chdir(tmp_path)

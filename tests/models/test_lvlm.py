@@ -49,8 +49,8 @@ def built(tmp_path_factory):
 
 
 def ask(lvlm, images):
-    sights = dict(enumerate(lvlm.look(images)))
-    return lvlm.read([Question(sights.get(image), *rest) for image, *rest in ROWS])
+    prefixes = dict(enumerate(lvlm.look(images)))
+    return lvlm.read([Question(prefixes.get(image), *rest) for image, *rest in ROWS])
 
 
 def library_inputs(processor, image, text, reply):
@@ -154,7 +154,7 @@ def test_images_batched_as_on_an_accelerator_give_the_same_answers(built, kind, 
 def test_images_of_any_size_and_mode_make_a_bounded_prefix(built, kind):
     sizes = [(1, 1), (3, 40), (40, 3), (5000, 1), (1, 300), (1200, 900)]
     images = [photo(0, *size) for size in sizes] + [photo().convert(mode) for mode in "LP"]
-    lengths = [len(sight.past) for sight in built(kind).lvlm.look(images)]
+    lengths = [len(prefix.cache) for prefix in built(kind).lvlm.look(images)]
     assert len(lengths) == len(images)
     assert max(lengths) < 560
 
@@ -162,7 +162,7 @@ def test_images_of_any_size_and_mode_make_a_bounded_prefix(built, kind):
 def test_llava_sees_the_sides_of_a_wide_image(built):
     lvlm, plain, marked = built("llava").lvlm, photo(0, 128, 32), photo(0, 128, 32)
     marked.paste("red", (0, 0, 24, 32))
-    questions = [Question(sight, "What?") for sight in lvlm.look([plain, marked])]
+    questions = [Question(prefix, "What?") for prefix in lvlm.look([plain, marked])]
     first, second = lvlm.read(questions).force([("", "cat")] * 2)
     assert (first.residuals - second.residuals).abs().max() > 0.01
 
@@ -189,7 +189,11 @@ def test_the_users_model_is_left_as_it_was(built, kind):
 def test_half_precision_keeps_the_fingerprint_and_nearly_the_residuals(built, kind):
     it = built(kind)
     half = load_lvlm(it.folder, device="cpu", dtype="bfloat16")
-    assert half.fingerprint == it.lvlm.fingerprint == wrap_lvlm(it.model, it.processor).fingerprint
+    assert (
+        half.fingerprint()
+        == it.lvlm.fingerprint()
+        == wrap_lvlm(it.model, it.processor).fingerprint()
+    )
     ours, full = (ask(m, it.images).force([("a", "cat")] * 4)[0] for m in (half, it.lvlm))
     assert ours.residuals.dtype == half.logits(ours.residuals).dtype == torch.float32
     assert torch.cosine_similarity(ours.residuals, full.residuals).min() > 0.98
@@ -200,7 +204,7 @@ def test_other_weights_have_another_fingerprint(built):
     model = transformers.AutoModelForImageTextToText.from_pretrained(it.folder)
     weight = model.model.text_model.layers[1].self_attn.q_proj.weight
     weight.data = weight + 0.02 * torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
-    assert wrap_lvlm(model, it.processor).fingerprint != it.lvlm.fingerprint
+    assert wrap_lvlm(model, it.processor).fingerprint() != it.lvlm.fingerprint()
 
 
 def test_the_gradient_of_a_logit_is_its_row_of_the_head(built):
@@ -248,7 +252,7 @@ def test_nothing_asked_gives_nothing(built):
         (lambda m: m.read([Question(None, "caf\udce9")]), "UTF-8"),
         (lambda m: m.read([Question(None, "a", None)]), "not NoneType"),
         (lambda m: m.read([Question(None, "z" * 2000)]), "reads 1024"),
-        (lambda m: m.read([Question(photo(), "a")]), "needs a sight"),
+        (lambda m: m.read([Question(photo(), "a")]), "needs a prefix"),
         (lambda m: m.read([Question(None, "a")]).force([]), "1 questions and 0 answers"),
         (lambda m: m.read([Question(None, "a")]).generate(0), "max_tokens"),
         (lambda m: m.logits(torch.ones(2, 5)), "width 32"),
@@ -281,7 +285,7 @@ def test_incomplete_or_pickled_weights_are_refused(built, tmp_path):
     file.unlink()
     with pytest.raises(UnghostError, match="allow_pickle"):
         load_lvlm(file.parent)
-    assert load_lvlm(file.parent, allow_pickle=True).fingerprint == it.lvlm.fingerprint
+    assert load_lvlm(file.parent, allow_pickle=True).fingerprint() == it.lvlm.fingerprint()
 
 
 def test_a_missing_package_names_the_extra(built, monkeypatch):
@@ -296,7 +300,7 @@ def test_trained_smolvlm_answers_as_the_library_does():
     lvlm = load_lvlm("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu")
     image = Image.fromarray(skimage.data.chelsea())
     said = "What is in the image?", "The image shows a"
-    (sight,) = lvlm.look([image])
-    answer, _ = lvlm.read([Question(sight, *said), Question(None, "Hi")]).generate(4)
+    (prefix,) = lvlm.look([image])
+    answer, _ = lvlm.read([Question(prefix, *said), Question(None, "Hi")]).generate(4)
     assert "cat" in answer.text
     assert_generated(answer, lvlm._model, lvlm._family.processor, image, *said, 4)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from unghost.models.lvlm import LVLM, Answer, Sight
+from unghost.models.lvlm import LVLM, Answer, ImagePrefix
 
 NAMES = ("cat", "dog", "bus")
 COLOURS = ((240, 20, 20), (20, 240, 20), (20, 20, 240))
@@ -62,24 +62,27 @@ class ScriptedLVLM(LVLM):
     device = torch.device("cpu")
 
     def __init__(self, name="scripted", *, names=NAMES, dies_at=None, mumbles=False):
-        self.name, self.fingerprint, self.width = name, f"weights of {name}", WIDTH
+        self.name, self.width = name, WIDTH
         self.names, self.dies_at, self.mumbles = names, dies_at, mumbles
         self.looked, self.asked, self.calls = [], [], 0
 
+    def fingerprint(self):
+        return f"weights of {self.name}"
+
     def look(self, images):
         self._call()
-        sights = []
+        prefixes = []
         for image in images:
             distances = np.abs(np.asarray(image, int)[:, :, None] - np.array(COLOURS)).max(-1)
             shares = (distances < 30).mean((0, 1))
             shown = [self.names[i] for i in np.argsort(-shares) if shares[i] > 0.1]
             self.looked.append(zlib.crc32(image.tobytes()))
-            sights.append(Sight((self.looked[-1], shown), self))
-        return sights
+            prefixes.append(ImagePrefix((self.looked[-1], shown), self))
+        return prefixes
 
     def read(self, questions):
         self._call()
-        rows = [(*(q.sight.past if q.sight else (0, [])), q.text) for q in questions]
+        rows = [(*(q.prefix.cache if q.prefix else (0, [])), q.text) for q in questions]
         self.asked += [(picture, text) for picture, _, text in rows]
         return _Dialogue(self, rows)
 

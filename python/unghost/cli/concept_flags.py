@@ -26,10 +26,11 @@ class ChatModelFlags:
 
     def open(self, folder: str) -> "ConceptDictionary":
         """Unlike `concepts.load`, this leaves even a given model until it is needed."""
-        from unghost.concepts import ConceptDictionary, _model, _storage
+        from unghost.concepts.dictionary import ConceptDictionary, read_stored
+        from unghost.models.lvlm import Loader
 
-        loader = _model.Loader(self.device, self.dtype, self.allow_pickle)
-        return ConceptDictionary(_storage.read(folder), loader, self.model)
+        loader = Loader(self.device, self.dtype, self.allow_pickle)
+        return ConceptDictionary(read_stored(folder), loader, self.model)
 
 
 @dataclass

@@ -36,7 +36,7 @@ def discover(
 ) -> None:
     """Find concept vectors in a folder of images, and write an atlas of them."""
     from unghost import concepts
-    from unghost.concepts._dictionary import ATLAS_FILE, FILES
+    from unghost.concepts.dictionary import ATLAS_FILE, FILES
 
     place = Storage(out)
     place.require_new(FILES)
@@ -81,7 +81,7 @@ def explain(
         raise UnghostError(f"{figure} already exists: delete it, or choose another --figure.")
     result = model.open(folder).explain(image, text, answer=answer, max_tokens=max_tokens)
     if figure is not None:
-        write_atomically(figure, result._repr_png_())
+        write_atomically(figure, result.png())
     content = result.to_dict()
     if as_json:
         print_json(content)
@@ -129,8 +129,8 @@ def evaluate(
 ) -> None:
     """Compare CGDL with its baselines on labelled images, or measure saved dictionaries."""
     from unghost import concepts
-    from unghost.concepts._cases import opened
-    from unghost.concepts._evaluation import FILES
+    from unghost.concepts.evaluation import opened
+    from unghost.concepts.results import FILES
 
     labelled, place = opened(dataset, images=images, split=split), Storage(out)
     place.require_new(FILES)

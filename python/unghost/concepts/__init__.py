@@ -1,11 +1,10 @@
 """Finds the concepts inside a vision-language chat model, and attributes its answers to them."""
 
-from unghost.concepts._compare import compare
-from unghost.concepts._dictionary import ConceptDictionary, load
-from unghost.concepts._discover import discover
-from unghost.concepts._evaluate import evaluate
-from unghost.concepts._evaluation import ConceptEvaluation
-from unghost.concepts._explanation import ConceptExplanation
+from unghost.concepts.dictionary import ConceptDictionary, load
+from unghost.concepts.discovery import discover
+from unghost.concepts.evaluation import compare, evaluate
+from unghost.concepts.explanation import ConceptExplanation
+from unghost.concepts.results import ConceptEvaluation
 
 __all__ = [
     "ConceptDictionary",

@@ -1,7 +1,18 @@
 """Vision-language chat models from transformers: their answers, and the residuals behind them."""
 
 from unghost.models.lvlm.dialogue import Answer, Dialogue
-from unghost.models.lvlm.loading import load_lvlm, wrap_lvlm
-from unghost.models.lvlm.model import LVLM, Question, Sight
+from unghost.models.lvlm.loading import DEFAULT_MODEL, Loader, ModelLike, load_lvlm, wrap_lvlm
+from unghost.models.lvlm.model import LVLM, ImagePrefix, Question
 
-__all__ = ["LVLM", "Answer", "Dialogue", "Question", "Sight", "load_lvlm", "wrap_lvlm"]
+__all__ = [
+    "DEFAULT_MODEL",
+    "LVLM",
+    "Answer",
+    "Dialogue",
+    "ImagePrefix",
+    "Loader",
+    "ModelLike",
+    "Question",
+    "load_lvlm",
+    "wrap_lvlm",
+]

@@ -1,7 +1,10 @@
-"""A batch of prefilled chat turns, and the answers to them."""
+"""Chat turns: their tokens under the model's template, and the answers to a batch of them."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +12,85 @@ from torch import Tensor
 from unghost._utils.checks import whole_number
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import shared_length
-from unghost.models.lvlm.decoder import Batch, Past
+from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 from unghost.models.lvlm.families import Family
-from unghost.models.lvlm.running import running
-from unghost.models.lvlm.text import ChatText
+
+
+class ChatTemplate:
+    """Between text and tokens."""
+
+    def __init__(self, name: str, processor: Any, after_image: str) -> None:
+        if not processor.chat_template:
+            raise UnghostError(f"{name} has no chat template: choose an instruction-tuned model.")
+        self._processor, self._tokenizer = processor, processor.tokenizer
+        self._image, self._after_image = str(processor.image_token), after_image
+        self.image_id: int = self._tokenizer.convert_tokens_to_ids(self._image)
+        added = self._tokenizer.added_tokens_decoder
+        self._special = {i for i, token in added.items() if token.special}
+        self._special |= {*self._tokenizer.all_special_ids, self.image_id}
+        spellings = self._tokenizer.convert_ids_to_tokens(sorted(self._special))
+        self._reserved = re.compile("|".join(map(re.escape, spellings)))
+        # Decoded on its own, a SentencePiece token loses its leading space.
+        self._anchor = self._encode("a")
+
+        before, image, _ = self.prompt("QUESTION", image=True).partition(self._image)
+        if not image or "QUESTION" in before:
+            raise UnghostError(f"The chat template of {name} must put the image before the text.")
+        turns = [_message("user", "QUESTION"), _message("assistant", "REPLY")]
+        before, _, after = processor.apply_chat_template(turns, tokenize=False).partition("REPLY")
+        self._gap = " " if before.endswith(" ") else ""
+        closing = [token for token in self._encode(after) if token in self._special]
+        self.ends = {*closing[:1], self._tokenizer.eos_token_id} - {None}
+
+    def prompt(self, text: str, *, image: bool) -> str:
+        turn = _message("user", self._plain(text))
+        if image:
+            turn["content"].insert(0, {"type": "image"})
+        return self._processor.apply_chat_template(
+            [turn], tokenize=False, add_generation_prompt=True
+        )
+
+    def lacks_start(self, prompt: str) -> bool:
+        """Some templates write the start token, and others leave it to the tokenizer."""
+        start = self._tokenizer.bos_token
+        return not (start and prompt.startswith(start))
+
+    def tokens(self, prompt: str, *reply: str) -> list[int]:
+        """The tokens that follow the image, if any, with the parts of a reply joined by spaces."""
+        if said := " ".join(filter(None, (self._plain(part).strip() for part in reply))):
+            prompt += ("" if prompt[-1].isspace() else self._gap) + said
+        _, image, rest = prompt.partition(self._image)
+        if not image:
+            return self._encode(prompt, self.lacks_start(prompt))
+        # With the image token in front, the rest is not taken for the start of a text.
+        ids = self._encode(image + self._after_image + rest)
+        return ids[ids.index(self.image_id) + 1 :]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        ids = self._anchor + [token for token in tokens if token not in self._special]
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False).partition("a")[2]
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. A character of several tokens goes to the one that completes it."""
+        text = self.decode(tokens)
+        ends = (shared_length(self.decode(tokens[:n]), text) for n in range(len(tokens) + 1))
+        return [text[start:end] for start, end in pairwise(accumulate(ends, max))]
+
+    def _encode(self, text: str, add_start: bool = False) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=add_start, verbose=False)["input_ids"]
+
+    def _plain(self, text: str) -> str:
+        if not isinstance(text, str):
+            raise UnghostError(f"A chat model reads text, not {type(text).__name__}.")
+        if found := self._reserved.search(text):
+            raise UnghostError(f"{found[0]!r} is a control token of this model: remove it.")
+        if found := re.search("[\ud800-\udfff]", text):
+            raise UnghostError(f"{found[0]!r} is not a character: give the text as UTF-8.")
+        return text
+
+
+def _message(role: str, text: str) -> dict[str, Any]:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
 @dataclass(frozen=True)
@@ -25,26 +103,26 @@ class Answer:
 
 @dataclass(frozen=True)
 class Turn:
-    seen: Past  # up to the end of the image
+    cache: KVCache  # up to the end of the image
     prompt: str
     opening: str
 
 
 class Dialogue:
-    """Both methods start from the same prefill, in any order and any number of times."""
+    """A batch of turns. Both methods start from the same prefill, as often as wanted."""
 
-    def __init__(self, family: Family, text: ChatText, turns: Sequence[Turn]) -> None:
-        self._family, self._text, self._turns = family, text, turns
-        self._tokens = [text.tokens(turn.prompt, turn.opening) for turn in turns]
+    def __init__(self, family: Family, template: ChatTemplate, turns: Sequence[Turn]) -> None:
+        self._family, self._template, self._turns = family, template, turns
+        self._tokens = [template.tokens(turn.prompt, turn.opening) for turn in turns]
         if not turns:
             return
         rows = list(zip(turns, self._tokens, strict=True))
-        lengths = [self._fitting(len(turn.seen) + len(tokens)) for turn, tokens in rows]
-        with running(family.model):
-            batch = Batch(family, [turn.seen for turn in turns])
+        lengths = [self._fitting(len(turn.cache) + len(tokens)) for turn, tokens in rows]
+        with family.running():
+            batch = DecoderBatch(family, [turn.cache for turn in turns])
             outputs = batch.read(self._tokens)
         self._last = outputs[range(len(turns)), [len(tokens) - 1 for tokens in self._tokens]]
-        self._pasts = batch.pasts(lengths)
+        self._caches = batch.caches(lengths)
 
     def generate(
         self, max_tokens: int, stop: Callable[[int, str], bool] | None = None
@@ -62,12 +140,12 @@ class Dialogue:
                 return False
             tokens[row].append(token)
             residuals[row].append(output[None])
-            stopped = stop is not None and stop(row, self._text.decode(tokens[row]))
+            stopped = stop is not None and stop(row, self._template.decode(tokens[row]))
             return not stopped and len(tokens[row]) < max_tokens
 
         model, rows, outputs = self._family.model, list(range(len(tokens))), self._last
-        with running(model):
-            batch = Batch(self._family, self._pasts)
+        with self._family.running():
+            batch = DecoderBatch(self._family, self._caches)
             while True:
                 # Soft-capping keeps the order of the logits.
                 chosen = model.get_output_embeddings()(outputs).argmax(-1).tolist()
@@ -89,39 +167,39 @@ class Dialogue:
             )
         if not answers:
             return []
-        pasts, rows, endings = zip(
+        caches, rows, endings = zip(
             *(self._script(row, *answer) for row, answer in enumerate(answers)), strict=True
         )
-        with running(self._family.model):
-            outputs = Batch(self._family, pasts).read(rows)
+        with self._family.running():
+            outputs = DecoderBatch(self._family, caches).read(rows)
         return [
             self._answer(ending, output[len(row) - len(ending) : len(row)])
             for output, row, ending in zip(outputs, rows, endings, strict=True)
         ]
 
-    def _script(self, row: int, lead_in: str, ending: str) -> tuple[Past, list[int], list[int]]:
+    def _script(self, row: int, lead_in: str, ending: str) -> tuple[KVCache, list[int], list[int]]:
         """The part of the prefill that holds, the tokens to read after it, and the ending's."""
         turn, prefilled = self._turns[row], self._tokens[row]
-        whole = self._text.tokens(turn.prompt, turn.opening, lead_in, ending)
-        self._fitting(len(turn.seen) + len(whole))
-        start = shared_length(whole, self._text.tokens(turn.prompt, turn.opening, lead_in))
-        if start < len(whole) and self._text.decode([whole[start]]) == " ":
+        whole = self._template.tokens(turn.prompt, turn.opening, lead_in, ending)
+        self._fitting(len(turn.cache) + len(whole))
+        start = shared_length(whole, self._template.tokens(turn.prompt, turn.opening, lead_in))
+        if start < len(whole) and self._template.decode([whole[start]]) == " ":
             start += 1  # the joining space is a token of its own, and says nothing of the ending
         kept = min(shared_length(whole, prefilled), start - 1)
-        past = self._pasts[row].without_last(len(prefilled) - kept)
+        cache = self._caches[row].without_last(len(prefilled) - kept)
         # The last token predicts nothing that is wanted, but no row may be empty.
-        return past, whole[kept:-1] or whole[kept:], whole[start:]
+        return cache, whole[kept:-1] or whole[kept:], whole[start:]
 
     def _answer(self, tokens: list[int], residuals: Tensor) -> Answer:
         residuals = residuals.to("cpu", torch.float32, copy=True)
         if not residuals.isfinite().all():
             raise UnghostError("The model's output is not finite: use bfloat16 or float32.")
-        pieces = self._text.pieces(tokens)
+        pieces = self._template.pieces(tokens)
         return Answer("".join(pieces), tokens, pieces, residuals)
 
     def _ends(self) -> set[int]:
         ends = self._family.model.generation_config.eos_token_id
-        return self._text.ends | set([ends] if isinstance(ends, int) else ends or [])
+        return self._template.ends | set([ends] if isinstance(ends, int) else ends or [])
 
     def _fitting(self, length: int) -> int:
         window = self._family.decoder.config.max_position_embeddings

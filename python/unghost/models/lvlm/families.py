@@ -1,18 +1,20 @@
 """What differs between model families: image preparation, embeddings and positions."""
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 from PIL import Image, ImageOps
-from torch import Tensor
+from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
-from unghost.models.lvlm.running import without_new_hooks
+from unghost.models.runtime import evaluating
 
 
 class Family:
+    """A transformers model with its processor. Subclasses override what their family changes."""
+
     # Packages that transformers needs for this family, but does not install.
     needs: ClassVar[tuple[str, ...]] = ()
     # The processor's outputs that the vision tower takes.
@@ -31,13 +33,23 @@ class Family:
         """What the processor writes after the last image token."""
         return ""
 
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_input_embeddings().weight.device
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The model belongs to the user, and is left as it was."""
+        # Not inference mode: callers differentiate the output head at the residuals.
+        with torch.no_grad(), evaluating(self.model):
+            yield
+
     def fit(self, image: Image.Image) -> Image.Image:
         return image
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[image tokens, width], for all the images in turn."""
-        output = self.model.model.get_image_features(**inputs)
-        output = getattr(output, "pooler_output", output)  # transformers 5 wraps the features
+        output = self.model.model.get_image_features(**inputs).pooler_output
         return torch.cat([part.flatten(0, -2) for part in output])
 
     def embed(self, ids: Tensor) -> dict[str, Tensor]:
@@ -77,7 +89,7 @@ class Llava(Family):
         return ImageOps.pad(image, (side, side), color=mean)
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        with without_new_hooks(self.model):
+        with _without_new_hooks(self.model):
             return super().features(inputs)
 
 
@@ -96,9 +108,8 @@ class Qwen(Family):
 
     def positions(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Image tokens have a time, a row and a column."""
-        rope_index = self.model.model.get_rope_index
-        taken = inspect.signature(rope_index).parameters
-        return rope_index(**{key: inputs[key] for key in taken if key in inputs})[0][:, 0]
+        keys = ("input_ids", "mm_token_type_ids", "image_grid_thw")
+        return self.model.model.get_rope_index(**{key: inputs[key] for key in keys})[0][:, 0]
 
 
 class Gemma3n(Family):
@@ -141,3 +152,18 @@ def family_of(name: str, config: Mapping[str, Any]) -> type[Family]:
             "SmolVLM chat model."
         )
     return _FAMILIES[kind]
+
+
+@contextmanager
+def _without_new_hooks(model: nn.Module) -> Iterator[None]:
+    """transformers collects hidden states through hooks, which it would leave in place."""
+    mark = "_output_capturing_hooks_installed"
+    before = [(part, set(part._forward_hooks), mark in vars(part)) for part in model.modules()]
+    try:
+        yield
+    finally:
+        for part, hooks, marked in before:
+            for key in set(part._forward_hooks) - hooks:
+                del part._forward_hooks[key]
+            if not marked:
+                vars(part).pop(mark, None)

@@ -1,6 +1,8 @@
 """Loads a vision-language chat model, or adopts the user's own."""
 
 import os
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,36 @@ from unghost.models.checkpoints import load_checkpoint, quiet_transformers
 from unghost.models.lvlm.families import family_of
 from unghost.models.lvlm.model import LVLM
 from unghost.models.runtime import choose_device, choose_dtype
+
+# The smallest of the paper's Qwen family: ungated, Apache-2.0, and it fits a laptop.
+DEFAULT_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
+ModelLike = str | os.PathLike[str] | tuple[torch.nn.Module, Any] | LVLM
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The user's options for loading, which take a model in any of its forms."""
+
+    device: str | torch.device | None = None
+    dtype: str | torch.dtype | None = None
+    allow_pickle: bool = False
+
+    def check(self) -> None:
+        """For jobs that do slow work before they load the model."""
+        choose_device(self.device)
+        if self.dtype:
+            choose_dtype(self.dtype)
+
+    def __call__(self, model: ModelLike) -> LVLM:
+        if isinstance(model, LVLM):
+            return model
+        if isinstance(model, str | os.PathLike):
+            return load_lvlm(os.path.expanduser(model), **vars(self))
+        if not isinstance(model, tuple) or len(model) != 2:
+            raise UnghostError("model must be a name, a folder, or a (model, processor) pair.")
+        if self.device is not None or self.dtype is not None:
+            raise UnghostError("A loaded model is used as it is: leave out device and dtype.")
+        return wrap_lvlm(*model)
 
 
 def load_lvlm(
@@ -34,7 +66,9 @@ def load_lvlm(
     model = load_checkpoint(
         transformers.AutoModelForImageTextToText, name, precision, allow_pickle, device=target
     )
-    return LVLM(name, family(model, processor))
+    lvlm = LVLM(name, family(model, processor))
+    lvlm.reload = partial(load_lvlm, name, device=device, dtype=dtype, allow_pickle=allow_pickle)
+    return lvlm
 
 
 def wrap_lvlm(model: Any, processor: Any) -> LVLM:

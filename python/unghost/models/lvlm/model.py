@@ -1,8 +1,7 @@
-"""The one interface that concept discovery is written against."""
+"""A vision-language chat model: it looks at an image once, and answers any questions on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,11 +12,10 @@ from torch import Tensor
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched
 from unghost.data.images import load_image
-from unghost.models.lvlm.decoder import Batch, Past
-from unghost.models.lvlm.dialogue import Dialogue, Turn
+from unghost.models.base import Model
+from unghost.models.lvlm.decoder import DecoderBatch, KVCache
+from unghost.models.lvlm.dialogue import ChatTemplate, Dialogue, Turn
 from unghost.models.lvlm.families import Family
-from unghost.models.lvlm.running import running
-from unghost.models.lvlm.text import ChatText
 from unghost.models.runtime import fast_linear_layers
 
 _MAX_ASPECT = 100  # Qwen's processor refuses slivers, and others round them to no pixels
@@ -25,32 +23,31 @@ _SAMPLED_WEIGHTS = 1024  # of each tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class ImagePrefix:
     """A prompt read up to the end of its image. It holds keys and values on the model's device."""
 
-    past: Past
+    cache: KVCache
     model: "LVLM"
 
 
 @dataclass(frozen=True)
 class Question:
-    sight: Sight | None  # None: text only
+    prefix: ImagePrefix | None  # None: text only
     text: str
     opening: str = ""  # the answer is made to begin with it
 
 
-class LVLM:
+class LVLM(Model):
     def __init__(self, name: str, family: Family) -> None:
         self.name = name
         self.width: int = family.decoder.config.hidden_size
         self._family, self._model = family, family.model
-        self._text = ChatText(name, family.processor, family.after_image)
+        self._template = ChatTemplate(name, family.processor, family.after_image)
 
     @property
     def device(self) -> torch.device:
-        return self._model.get_input_embeddings().weight.device
+        return self._family.device
 
-    @cached_property
     def fingerprint(self) -> str:
         """A hash of the signs of some weights, which no rounding to half precision changes."""
         digest = xxhash.xxh3_128()
@@ -59,22 +56,24 @@ class LVLM:
             digest.update(signs)
         return digest.hexdigest()
 
-    def look(self, images: Sequence[Image.Image]) -> list[Sight]:
+    def look(self, images: Sequence[Image.Image]) -> list[ImagePrefix]:
         """Run the vision tower, and the language model up to the end of each image."""
         chunks = batched(images, _images_at_once(self.device))
-        with running(self._model), fast_linear_layers(self.device):
-            return [Sight(past, self) for chunk in chunks for past in self._see(chunk)]
+        with self._family.running(), fast_linear_layers(self.device):
+            return [ImagePrefix(cache, self) for chunk in chunks for cache in self._see(chunk)]
 
     def read(self, questions: Sequence[Question]) -> Dialogue:
         """Prefill one batch of chat turns."""
         turns = []
         for question in questions:
-            sight = question.sight
-            if sight is not None and getattr(sight, "model", None) is not self:
-                raise UnghostError("A question needs a sight from this model: call its look().")
-            prompt = self._text.prompt(question.text, image=sight is not None)
-            turns.append(Turn(Past() if sight is None else sight.past, prompt, question.opening))
-        return Dialogue(self._family, self._text, turns)
+            prefix = question.prefix
+            if prefix is not None and getattr(prefix, "model", None) is not self:
+                raise UnghostError("A question needs a prefix from this model: call its look().")
+            prompt = self._template.prompt(question.text, image=prefix is not None)
+            turns.append(
+                Turn(KVCache() if prefix is None else prefix.cache, prompt, question.opening)
+            )
+        return Dialogue(self._family, self._template, turns)
 
     def logits(self, residuals: Tensor) -> Tensor:
         """The output head: [..., width] to float32 [..., vocabulary], on the input's device."""
@@ -93,10 +92,10 @@ class LVLM:
 
     def token_text(self, token: int) -> str:
         """As it reads in running text, with any leading space; empty for a special token."""
-        return self._text.decode([int(token)])
+        return self._template.decode([int(token)])
 
-    def _see(self, images: Sequence[Image.Image]) -> list[Past]:
-        family, image_id = self._family, self._text.image_id
+    def _see(self, images: Sequence[Image.Image]) -> list[KVCache]:
+        family, image_id = self._family, self._template.image_id
         prompts = [self._process(image) for image in images]
         rows, positions = [], []
         for prompt in prompts:
@@ -113,20 +112,20 @@ class LVLM:
                 f"{self.name} makes {len(features)} image tokens, but its processor expects "
                 f"{slots}: use the processor that was saved with the model."
             )
-        batch = Batch(family, [Past()] * len(rows))
+        batch = DecoderBatch(family, [KVCache()] * len(rows))
         batch.see(rows, positions, image_id, features)
-        return batch.pasts([len(row) for row in rows])
+        return batch.caches([len(row) for row in rows])
 
     def _process(self, image: Image.Image) -> Any:
         image = load_image(image)
         if min(image.size) * _MAX_ASPECT < max(image.size):
             long, short = min(max(image.size), 32 * _MAX_ASPECT), 32
             image = image.resize((long, short) if image.width > image.height else (short, long))
-        prompt = self._text.prompt("", image=True)
+        prompt = self._template.prompt("", image=True)
         return self._family.processor(
             images=[self._family.fit(image)],
             text=[prompt],
-            add_special_tokens=self._text.lacks_start(prompt),
+            add_special_tokens=self._template.lacks_start(prompt),
             return_tensors="pt",
             **self._family.image_options,
         )

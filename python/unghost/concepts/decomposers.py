@@ -1,6 +1,7 @@
 """Three ways to write residuals as non-negative codes times a few unit atoms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from unghost import ops
 
+DECOMPOSERS = ("semi-nmf", "sae", "simple")
 _SAE_STEPS, _SAE_BATCH, _SAE_RATE = 400, 256, 0.02
 
 
@@ -17,36 +19,36 @@ class Factors(NamedTuple):
     atoms: Tensor  # [rank, width]
 
 
-# Bags, each one's starting labels, the rank, the L1 penalty as a share of the mean norm, a seed.
-Decomposer = Callable[[Sequence[Tensor], Sequence[Tensor] | None, int, float, int], list[Factors]]
+@dataclass(frozen=True)
+class Decomposer:
+    name: str
+    l1: float  # the penalty on codes, as a share of the rows' mean norm
+    seed: int
+    device: torch.device
+
+    def __call__(
+        self, bags: Sequence[Tensor], rank: int, labels: Sequence[Tensor] | None = None
+    ) -> list[Factors]:
+        """Each bag's factors, on the CPU. Semi-NMF starts from `labels`: an atom for each row."""
+        bags = [bag.to(self.device) for bag in bags]
+        if self.name == "semi-nmf":
+            penalties = [self.l1 * float(bag.norm(dim=1).mean()) for bag in bags]
+            start = None if labels is None else [each.to(self.device) for each in labels]
+            fit = ops.semi_nmf(bags, rank, l1=penalties, init=start, seed=self.seed)
+            fitted = list(map(Factors, fit.codes, fit.atoms))
+        elif self.name == "sae":
+            with torch.inference_mode(False), torch.enable_grad():
+                fitted = [_autoencode(bag.clone(), rank, self.l1, self.seed) for bag in bags]
+        else:
+            fitted = [_longest_rows(bag, rank) for bag in bags]
+        return [Factors(codes.cpu(), atoms.cpu()) for codes, atoms in fitted]
 
 
-def semi_nmf(
-    bags: Sequence[Tensor], labels: Sequence[Tensor] | None, rank: int, l1: float, seed: int
-) -> list[Factors]:
-    penalties = [l1 * float(bag.norm(dim=1).mean()) for bag in bags]
-    start = None if labels is None else list(labels)
-    fit = ops.semi_nmf(list(bags), rank, l1=penalties, init=start, seed=seed)
-    return [Factors(codes, atoms) for codes, atoms in zip(fit.codes, fit.atoms, strict=True)]
-
-
-def sae(
-    bags: Sequence[Tensor], labels: Sequence[Tensor] | None, rank: int, l1: float, seed: int
-) -> list[Factors]:
-    with torch.inference_mode(False), torch.enable_grad():
-        return [_autoencode(bag.clone(), rank, l1, seed) for bag in bags]
-
-
-def simple(
-    bags: Sequence[Tensor], labels: Sequence[Tensor] | None, rank: int, l1: float, seed: int
-) -> list[Factors]:
-    """The rows of largest norm are the atoms, and a code is 1 / (1 + distance)."""
-    factors = []
-    for bag in bags:
-        rows = bag[bag.norm(dim=1).argsort(descending=True, stable=True)[:rank]]
-        distances = torch.cdist(bag, rows, compute_mode="donot_use_mm_for_euclid_dist")
-        factors.append(Factors(1 / (1 + distances), F.normalize(rows, dim=1)))
-    return factors
+def _longest_rows(bag: Tensor, rank: int) -> Factors:
+    """SIMPLE: the rows of largest norm are the atoms, and a code is 1 / (1 + distance)."""
+    rows = bag[bag.norm(dim=1).argsort(descending=True, stable=True)[:rank]]
+    distances = torch.cdist(bag, rows, compute_mode="donot_use_mm_for_euclid_dist")
+    return Factors(1 / (1 + distances), F.normalize(rows, dim=1))
 
 
 def _autoencode(bag: Tensor, rank: int, l1: float, seed: int) -> Factors:
@@ -80,6 +82,3 @@ def _far_apart(rows: Tensor, count: int, generator: torch.Generator) -> list[int
         nearest = nearest.minimum((rows - rows[chosen[-1]]).norm(dim=1))
         chosen.append(int(nearest.argmax()))
     return chosen
-
-
-DECOMPOSERS: dict[str, Decomposer] = {"semi-nmf": semi_nmf, "sae": sae, "simple": simple}

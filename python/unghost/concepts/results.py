@@ -3,29 +3,33 @@
 import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
 from unghost._utils import text as tables
 from unghost._utils.storage import Storage, write_atomically
-from unghost._utils.text import account, markdown_table, markdown_text
-from unghost.concepts._curves import FRACTIONS
-from unghost.concepts._dictionary import ConceptDictionary
+from unghost._utils.text import account, markdown_table, markdown_text, printable
+from unghost.concepts.dictionary import ConceptDictionary
+from unghost.concepts.metrics import FRACTIONS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _CURVES = "curves.png"
 FILES = (*tables.FILES, _CURVES)
+_DRAWN_DICTIONARIES = 8
 _MODES = ("random", "text", "image", "combined")
 _SCORES = {"top1": "Top-1 attribution", "clip_score": "CLIPScore", "bert_score": "BERTScore"}
-Rows = Sequence[dict[str, Any]]
+_Rows = Sequence[dict[str, Any]]
 
 
 class ConceptEvaluation(tables.Tabled):
     """Each dictionary's own metrics, its attribution scores and its faithfulness curves."""
 
     def __init__(
-        self, content: dict[str, Any], rows: Sequence[Rows], dictionaries: list[ConceptDictionary]
+        self, content: dict[str, Any], rows: Sequence[_Rows], dictionaries: list[ConceptDictionary]
     ) -> None:
         header = {"format": "unghost-concept-evaluation", "format_version": 1}
         self._content: dict[str, Any] = header | content
@@ -56,11 +60,11 @@ class ConceptEvaluation(tables.Tabled):
 
         `folder` may be any URL that fsspec or pyarrow can write.
         """
-        from unghost.concepts._figures import curves_figure
+        from unghost._utils.plotting import png
 
         with Storage(folder).staged() as path:
             self._write_tables(path)
-            write_atomically(path / _CURVES, curves_figure(FRACTIONS, self._content["results"]))
+            write_atomically(path / _CURVES, png(lambda: _curves(self._content["results"])))
 
 
 def title(settings: dict[str, Any]) -> str:
@@ -68,7 +72,7 @@ def title(settings: dict[str, Any]) -> str:
     return ", ".join([settings["pipeline"], settings["decomposer"], *prompt])
 
 
-def summarise(dictionary: dict[str, Any], rows: Rows, curves: Tensor) -> dict[str, Any]:
+def summarise(dictionary: dict[str, Any], rows: _Rows, curves: Tensor) -> dict[str, Any]:
     concepts = dictionary["concepts"]
     return {
         "title": title(dictionary["settings"]),
@@ -114,7 +118,7 @@ def _markdown(content: dict[str, Any]) -> Iterator[str]:
         yield from ("", "## Missing", "", *(f"- {markdown_text(line)}" for line in problems))
 
 
-def _section(heading: str, header: Sequence[str], results: Rows, cells: Any) -> list[str]:
+def _section(heading: str, header: Sequence[str], results: _Rows, cells: Any) -> list[str]:
     rows = [[markdown_text(r["title"]), *own] for r, own in zip(results, cells, strict=True)]
     return ["", f"## {heading}", "", *markdown_table(["Dictionary", *header], rows)]
 
@@ -135,3 +139,25 @@ def _score_cell(spread: dict[str, float] | None, name: str) -> str:
 
 def _areas(curves: Sequence[Sequence[float]]) -> str:
     return ", ".join(f"{np.mean(np.add(curve[1:], curve[:-1])) / 2:.3f}" for curve in curves)
+
+
+def _curves(results: _Rows) -> "Figure":
+    """C-Deletion above C-Insertion, a column per dictionary."""
+    from matplotlib.figure import Figure
+
+    shown = results[:_DRAWN_DICTIONARIES]
+    figure = Figure(figsize=(1.2 + 2.3 * len(shown), 4.6), layout="constrained")
+    panels = figure.subplots(2, len(shown), sharex=True, sharey=True, squeeze=False)
+    for row, curve in zip(panels, ("deletion", "insertion"), strict=True):
+        for axes, result in zip(row, shown, strict=True):
+            for rank, values in enumerate(result[curve], 1):
+                axes.plot(FRACTIONS, values, label=f"top {rank}")
+            axes.grid(alpha=0.3)
+        row[0].set_ylabel(f"probability under {curve}")
+    for axes, result in zip(panels[0], shown, strict=True):
+        axes.set_title(printable(result["title"], 30))
+    panels[0, 0].legend(frameon=False)
+    figure.supxlabel("share of the concept's coordinates", size=9)
+    if len(shown) < len(results):
+        figure.suptitle(f"The first {len(shown)} of {len(results)} dictionaries")
+    return figure

@@ -1,15 +1,19 @@
-"""What the model is asked, and how its verdicts are read."""
+"""What the model is asked, and how its answers are read."""
 
 import re
+from collections.abc import Iterator, Sequence
 
-from unghost.concepts._words import mention, words_of
+from torch import Tensor
+
+from unghost.concepts.words import is_repeating, mention, named, words_of
+from unghost.models.lvlm import LVLM, ImagePrefix, Question
 
 # The naming prompt and P1 to P4 are those of Appendix B of the CGDL paper.
 NAMING = (
     "Identify every visible object, item, concept, and pattern in the image. "
     "Output only a single-word, comma-separated list. No explanations or sentences."
 )
-NAMING_AGAIN = ("What objects are in the image?", "In this image we can see")
+_NAMING_AGAIN = ("What objects are in the image?", "In this image we can see")
 GUIDED = {
     # Ours. To the paper's, a small model says yes whatever the crop shows.
     "yes-no": "Does the image contain a {}? Answer yes or no.",
@@ -22,7 +26,7 @@ GUIDED = {
 DEFAULT_PROMPT = "yes-no"
 CAPTION = "Describe the image in one sentence."
 SUBJECT, SUBJECT_OPENING = "What is in the image?", "The image shows a"
-_YES_LEAD_IN = "Yes, the image contains a"
+_NAMING_TOKENS, _VERDICT_TOKENS = 64, 12
 _REFUSALS = {"no", "unk", "unknown", "thing", "none", "nothing"}
 _NEGATION = re.compile(r"\b(?:no|not|none|nothing|never|cannot|without|absent|unk)\b|n['\u2019]t\b")
 
@@ -57,6 +61,43 @@ def is_settled(answer: str, concept: str) -> bool:
     return bool(first and first[1] in {"yes", *_REFUSALS}.difference(words_of(concept)[:1]))
 
 
-def forced(concept: str, present: bool) -> tuple[str, str]:
+def judge(
+    model: LVLM, questions: Sequence[Question], concepts: Sequence[str]
+) -> list[tuple[str, bool | None, Tensor]]:
+    """The model's own answer and verdict, with the residuals of that verdict in fixed words.
+
+    Models say "Yes." where the prompt asks for the name, and every concept's "Yes." is alike.
+    """
+    left = [_VERDICT_TOKENS + len(concept) // 2 for concept in concepts]
+
+    def is_done(row: int, text: str) -> bool:
+        left[row] -= 1
+        return not left[row] or is_settled(text, concepts[row])
+
+    dialogue = model.read(questions)
+    answers = dialogue.generate(max(left), is_done)
+    verdicts = [verdict(a.text, c) for a, c in zip(answers, concepts, strict=True)]
+    endings = [_forced(c, bool(v)) for c, v in zip(concepts, verdicts, strict=True)]
+    forced = dialogue.force(endings)
+    return [(a.text, v, f.residuals) for a, v, f in zip(answers, verdicts, forced, strict=True)]
+
+
+def _forced(concept: str, present: bool) -> tuple[str, str]:
     """The lead-in and the ending whose residuals stand for a verdict, however it was worded."""
-    return (_YES_LEAD_IN, concept) if present else ("", f"No-{concept}")
+    return ("Yes, the image contains a", concept) if present else ("", f"No-{concept}")
+
+
+def list_names(model: LVLM, prefixes: Sequence[ImagePrefix]) -> list[list[str]]:
+    """A small model reads "single-word list" as "a single word", and is then asked again."""
+
+    def ask(rows: Sequence[int], prompt: str, opening: str = "") -> Iterator[list[str]]:
+        dialogue = model.read([Question(prefixes[i], prompt, opening) for i in rows])
+        for answer in dialogue.generate(_NAMING_TOKENS, lambda _, text: is_repeating(text)):
+            cut_short = len(answer.tokens) == _NAMING_TOKENS or is_repeating(answer.text)
+            yield named(answer.text, cut_short=cut_short)
+
+    names = list(ask(range(len(prefixes)), NAMING))
+    if terse := [i for i, listed in enumerate(names) if len(listed) < 2]:
+        for i, more in zip(terse, ask(terse, *_NAMING_AGAIN), strict=True):
+            names[i] += more
+    return names

@@ -3,20 +3,25 @@
 import io
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.text import printable
-from unghost.concepts._storage import Stored
-from unghost.concepts._words import find_span, phrase_spans, tokens_in
+from unghost.concepts.words import find_span, phrase_spans, tokens_in
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
+
+    from unghost.concepts.dictionary import Stored
 
 Ranking = list[tuple[str, float]]
 _SHOWN_CONCEPTS, _SHOWN_CROPS = 3, 5
+_TABLE_CONCEPTS, _TABLE_TOKENS = 8, 48
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +34,7 @@ class ConceptExplanation:
     tokens: list[str]
     """The rest of the answer."""
     _residuals: Tensor
-    _stored: Stored
+    _stored: "Stored"
     _image: Image.Image | None = None
 
     @property
@@ -64,13 +69,12 @@ class ConceptExplanation:
     def to_dict(self, top: int = 3) -> dict[str, Any]:
         """The best concepts for the answer, with their words and crops, and for each part of it."""
         top = checks.whole_number(top, "top")
-        concepts = {concept["name"]: concept for concept in self._stored.content["concepts"]}
 
         def best(ranking: Ranking) -> list[dict[str, Any]]:
             return [{"name": name, "score": score} for name, score in ranking[:top]]
 
         def grounded(entry: dict[str, Any]) -> dict[str, Any]:
-            concept = concepts[entry["name"]]
+            concept = self._concepts[entry["name"]]
             crops = [{"image": c["image"], "box": list(c["box"])} for c in concept["crops"]]
             return entry | {"words": concept["words"][:10], "crops": crops}
 
@@ -88,6 +92,18 @@ class ConceptExplanation:
             ],
         }
 
+    def png(self) -> bytes:
+        """The input beside its best concepts' crops and words, over each token's scores."""
+        from unghost._utils.plotting import png
+
+        return png(self._figure)
+
+    _repr_png_ = png
+
+    @cached_property
+    def _concepts(self) -> dict[str, dict[str, Any]]:
+        return {concept["name"]: concept for concept in self._stored.content["concepts"]}
+
     def _main_tokens(self) -> list[int]:
         if self.opening:
             return [0]  # it predicts the noun, whatever word the model then puts first
@@ -101,22 +117,40 @@ class ConceptExplanation:
         order = scores.argsort(descending=True, stable=True).tolist()
         return [(concepts[i]["name"], float(scores[i])) for i in order]
 
-    def _repr_png_(self) -> bytes:
-        from unghost.concepts._figures import explanation_figure
+    def _figure(self) -> "Figure":
+        from matplotlib.figure import Figure
 
-        concepts = {concept["name"]: concept for concept in self._stored.content["concepts"]}
-        order, rows = list(concepts), []
-        for name, score in self.ranking[:_SHOWN_CONCEPTS]:
-            jpegs = [self._stored.thumbnails[c["thumbnail"]] for c in concepts[name]["crops"]]
-            crops = [Image.open(io.BytesIO(j), formats=["JPEG"]) for j in jpegs[:_SHOWN_CROPS]]
-            caption = (
-                f"{printable(name, 30)} ({score:.2f}): {', '.join(concepts[name]['words'][:5])}"
-            )
-            rows.append((caption, crops))
-        shown = self.token_scores.amax(0).topk(min(8, len(order))).indices.tolist()
-        scores = {order[i]: self.token_scores[:, i].tolist() for i in shown}
+        best, names = self.ranking[:_SHOWN_CONCEPTS], list(self._concepts)
+        tabled = self.token_scores.amax(0).topk(min(_TABLE_CONCEPTS, len(names))).indices.tolist()
+        heights = (1.35 * max(len(best), 2), 1.1 + 0.2 * len(tabled))
+        figure = Figure(figsize=(9, sum(heights) + 0.5), layout="constrained")
         title = f"{printable(self.question, 110)}\n{printable(self.answer, 110)}"
-        return explanation_figure(title, self._image, rows, self.tokens, scores)
+        figure.suptitle(title, x=0.01, ha="left", size=10)
+        top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights)[:, 0]
+        if (image := self._image) is not None:
+            left, top = top.subfigures(1, 2, squeeze=False, width_ratios=(2, 3))[0]
+            axes = left.subplots()
+            axes.imshow(ImageOps.contain(image, (600, 600)) if max(image.size) > 600 else image)
+            axes.set_axis_off()
+        rows = top.subfigures(len(best), 1, squeeze=False)[:, 0]
+        for row, (name, score) in zip(rows, best, strict=True):
+            self._draw_concept(row, name, score)
+        axes, tokens = bottom.subplots(), [printable(t, 14) for t in self.tokens[:_TABLE_TOKENS]]
+        table = self.token_scores[:_TABLE_TOKENS, tabled].T.tolist()
+        figure.colorbar(axes.imshow(table, cmap="inferno", aspect="auto"), label="cosine")
+        axes.set_xticks(range(len(tokens)), tokens, rotation=45, ha="right")
+        axes.set_yticks(range(len(tabled)), [printable(names[i], 24) for i in tabled])
+        return figure
+
+    def _draw_concept(self, row: "SubFigure", name: str, score: float) -> None:
+        concept = self._concepts[name]
+        caption = f"{printable(name, 30)} ({score:.2f}): {', '.join(concept['words'][:5])}"
+        row.suptitle(printable(caption, 80), x=0.01, ha="left", size=9)
+        for i, axes in enumerate(row.subplots(1, _SHOWN_CROPS)):
+            axes.set_axis_off()
+            if i < len(concept["crops"]):
+                jpeg = self._stored.thumbnails[concept["crops"][i]["thumbnail"]]
+                axes.imshow(Image.open(io.BytesIO(jpeg), formats=["JPEG"]))
 
     def __repr__(self) -> str:
         best = ", ".join(f"{name!r}: {score:.2f}" for name, score in self.ranking[:3])

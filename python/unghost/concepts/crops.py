@@ -1,0 +1,204 @@
+"""The distinct images, and the parts of them that the model sees: grid windows or SAM's regions."""
+
+import base64
+import io
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched, progress
+from unghost.concepts.work import Work, key
+from unghost.data.collections import find_images
+from unghost.data.datasets import Skipped
+from unghost.data.images import ImageLike, digest, load_image
+from unghost.models.auxiliary.sam import Segmenter
+
+ImagesLike = str | os.PathLike[str] | Iterable[ImageLike]
+_FILES_A_COMMIT, _MOST_THREADS = 128, 16
+_PixelBox = tuple[int, int, int, int]  # left, top, right, bottom
+
+# Section 5.1 of the paper: 200-pixel windows, overlapping by 0.2, on an image 500 pixels wide.
+_WINDOW, _STRIDE = 200 / 500, 0.8
+_WINDOWS, _REGIONS = 12, 6  # of an image, by default
+_MARGIN = 0.1
+_THUMBNAIL = (160, 160)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    load: Callable[[], Image.Image]
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Original:
+    """An image that crops are cut from, known by its pixels and read only when needed."""
+
+    name: str
+    load: Callable[[], Image.Image]
+    digest: str
+
+
+def sources(images: ImagesLike) -> list[Source]:
+    if isinstance(images, str | os.PathLike):
+        return [Source(n, partial(load_image, p), str(p)) for n, p in find_images(images)]
+    one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim < 4
+    if one_array or isinstance(images, bytes) or not isinstance(images, Iterable):
+        raise UnghostError("images must be a folder, or a list of images or paths.")
+    listed = []
+    for number, image in enumerate(images, 1):
+        path = os.path.expanduser(image) if isinstance(image, str | os.PathLike) else None
+        listed.append(Source(path or f"image {number}", partial(load_image, image), path))
+    if not listed:
+        raise UnghostError("There are no images: give a folder, or a list of images or paths.")
+    return listed
+
+
+def survey(listed: Sequence[Source], work: Work) -> tuple[list[Original], list[Skipped]]:
+    """The distinct readable images, and an account of the others."""
+    originals: dict[str, Original] = {}
+    skipped = []
+    with progress("Reading images", len(listed), show=len(listed) > 200) as advance:
+        for source, found in zip(listed, _digests(listed, work), strict=True):
+            if isinstance(found, UnghostError):
+                skipped.append(Skipped(source.name, str(found)))
+            elif found in originals:
+                skipped.append(Skipped(source.name, f"It is a copy of {originals[found].name}."))
+            else:
+                originals[found] = Original(source.name, source.load, found)
+            advance(1)
+    if not originals:
+        raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
+    return list(originals.values()), skipped
+
+
+def shuffled(originals: Iterable[Original], seed: int) -> list[Original]:
+    """In an order that neither renaming nor adding images upsets."""
+    return sorted(originals, key=lambda original: key(seed, original.digest))
+
+
+def _digests(listed: Sequence[Source], work: Work) -> Iterator[str | UnghostError]:
+    """A file is decoded once ever: in threads, and noted a batch at a time, as commits are slow."""
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        for batch in batched(listed, _FILES_A_COMMIT):
+            stamps = list(map(_stamp, batch))
+            new = {s: each for s, each in zip(stamps, batch, strict=True) if s and s not in work}
+            read = dict(zip(new, pool.map(_digest, new.values()), strict=True))
+            work.put((stamp, found, b"") for stamp, found in read.items() if isinstance(found, str))
+            for source, stamp in zip(batch, stamps, strict=True):
+                yield _digest(source) if stamp is None else read.get(stamp) or work[stamp][0]
+
+
+def _stamp(source: Source) -> bytes | None:
+    if source.path is None or not os.path.isfile(source.path):
+        return None
+    stat = os.stat(source.path)
+    return key("file", os.path.abspath(source.path), stat.st_size, stat.st_mtime_ns)
+
+
+def _digest(source: Source) -> str | UnghostError:
+    try:
+        return digest(source.load())
+    except UnghostError as error:
+        return error
+
+
+@dataclass(frozen=True, slots=True)
+class Crop:
+    original: Original
+    box: _PixelBox
+    digest: str
+    number: int | None = None  # among the original's regions; `None` is all of it
+
+
+class Cropper:
+    """Finds each original's crops once, and draws any of them again."""
+
+    def __init__(
+        self, work: Work, segmenter: Segmenter | None, most: int | None, seed: int
+    ) -> None:
+        self._work, self._segmenter, self._seed = work, segmenter, seed
+        self._most = most or (_REGIONS if segmenter else _WINDOWS)
+        self._causes = (self._most, segmenter and (segmenter.fingerprint, seed))
+        self._latest: tuple[Original, Image.Image] | None = None
+
+    def crops(self, original: Original) -> list[Crop]:
+        if self._key(original) not in self._work:
+            image = self._image(original)
+            regions = [r | {"digest": digest(self._cut(image, r))} for r in self._regions(image)]
+            self._work.put([(self._key(original), regions, b"")])
+        regions = self._work[self._key(original)][0]
+        return [Crop(original, tuple(r["box"]), r["digest"], i) for i, r in enumerate(regions)]
+
+    def draw(self, crop: Crop) -> Image.Image:
+        image = self._image(crop.original)
+        if crop.number is None:
+            return image
+        return self._cut(image, self._work[self._key(crop.original)][0][crop.number])
+
+    def thumbnail(self, crop: Crop) -> bytes:
+        picture, buffer = self.draw(crop).copy(), io.BytesIO()
+        picture.thumbnail(_THUMBNAIL)
+        picture.save(buffer, "JPEG", quality=80)
+        return buffer.getvalue()
+
+    def _key(self, original: Original) -> bytes:
+        return key("regions", self._causes, original.digest)
+
+    def _image(self, original: Original) -> Image.Image:
+        if self._latest is None or self._latest[0] is not original:
+            self._latest = original, original.load()
+        return self._latest[1]
+
+    def _regions(self, image: Image.Image) -> list[dict[str, Any]]:
+        if self._segmenter is None:
+            return [{"box": box} for box in grid(*image.size, self._most)]
+        return [_masked_region(mask) for mask in self._segmenter.masks(image, self._most)]
+
+    def _cut(self, image: Image.Image, region: dict[str, Any]) -> Image.Image:
+        part = image.crop(region["box"])
+        if "mask" not in region:
+            return part
+        bits = zlib.decompress(base64.b64decode(region["mask"]))
+        # Another background for each crop, so that none can become part of a concept.
+        rng = np.random.default_rng([self._seed, zlib.crc32(bits), *region["box"]])
+        colour = rng.integers(64, 192, 3)
+        noise = colour + rng.integers(-32, 32, (16, 16, 3))
+        background = Image.fromarray(noise.astype(np.uint8)).resize(part.size)
+        cut_out = Image.composite(part, background, Image.frombytes("1", part.size, bits))
+        side = max(part.size)  # some processors crop the centre, and others squash
+        return ImageOps.pad(cut_out, (side, side), color=tuple(colour.tolist()))
+
+
+def grid(width: int, height: int, most: int) -> list[_PixelBox]:
+    """Overlapping square windows that cover the image, thinned evenly if there are too many."""
+    side = max(1, min(round(_WINDOW * width), height))
+
+    def starts(length: int) -> list[int]:
+        count = max(round((length - side) / (_STRIDE * side)) + 1, math.ceil(length / side))
+        return [int(start) for start in np.linspace(0, length - side, count).round()]
+
+    boxes = [(x, y, x + side, y + side) for y in starts(height) for x in starts(width)]
+    count = min(most, len(boxes))
+    return [boxes[int((i + 0.5) * len(boxes) / count)] for i in range(count)]
+
+
+def _masked_region(mask: np.ndarray) -> dict[str, Any]:
+    rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+    margin = round(_MARGIN * max(np.ptp(rows), np.ptp(columns)))
+    top, bottom = max(rows[0] - margin, 0), min(rows[-1] + 1 + margin, mask.shape[0])
+    left, right = max(columns[0] - margin, 0), min(columns[-1] + 1 + margin, mask.shape[1])
+    bits = np.packbits(mask[top:bottom, left:right], axis=1).tobytes()
+    box = [int(edge) for edge in (left, top, right, bottom)]
+    return {"box": box, "mask": base64.b64encode(zlib.compress(bits)).decode()}

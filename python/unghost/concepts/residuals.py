@@ -1,0 +1,164 @@
+"""The slow stages, in which the model is asked about images, here or on Ray.
+
+Each answer is stored at once, with its residuals.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from unghost._utils import cluster
+from unghost._utils.loops import batched, progress
+from unghost.concepts import prompts
+from unghost.concepts.crops import Crop, Cropper, Original
+from unghost.concepts.work import Work, key
+from unghost.models.base import portable
+from unghost.models.lvlm import LVLM, Question
+
+_CAPTION_TOKENS = 40
+_QUESTIONS_PER_IMAGE = 5
+Guided = tuple[str, str]  # a guided prompt's name, and a concept
+_Records = list[tuple[bytes, object, bytes]]  # what `Work.put` stores together
+# A task carries its own pixels, so that a worker needs no shared disk.
+_Task = Callable[[LVLM], Iterable[_Records]]
+_Runner = Callable[[Iterable[_Task]], Iterable[Iterable[_Records]]]
+
+
+@contextmanager
+def task_runner(model: LVLM, ray: cluster.RayLike, workers: int | None) -> Iterator[_Runner]:
+    """On Ray, the same workers serve every stage."""
+    if ray is False:
+        yield lambda tasks: (task(model) for task in tasks)
+        return
+    sent = portable(model)
+    start = partial(_start_worker, sent.load)
+    with cluster.Pool(start, ray=ray, workers=workers, device=sent.device) as pool:
+        yield partial(pool.map, ordered=False)
+
+
+def _start_worker(load: Callable[[], LVLM]) -> Callable[[_Task], list[_Records]]:
+    model = load()
+    return lambda task: list(task(model))
+
+
+@dataclass(frozen=True)
+class Caption:
+    pieces: list[str]
+    residuals: Tensor
+    size: tuple[int, int]
+
+
+class Asker:
+    def __init__(self, model: LVLM, work: Work, batch_size: int, run: _Runner) -> None:
+        self.model, self._work, self._batch_size, self._run = model, work, batch_size, run
+        self._fingerprint = model.fingerprint()
+
+    def describe(self, originals: Sequence[Original], *, names: bool, captions: bool) -> None:
+        """Have the model name what is in whole images, or caption them, or both."""
+        wanted = [p for p, on in ((prompts.NAMING, names), (prompts.CAPTION, captions)) if on]
+        todo = []
+        for original in originals:
+            keys = {prompt: self._key(prompt, original.digest) for prompt in wanted}
+            if new := {prompt: k for prompt, k in keys.items() if k not in self._work}:
+                todo.append((original, new))
+        tasks = (
+            partial(
+                _describe, [original.load() for original, _ in batch], [new for _, new in batch]
+            )
+            for batch in batched(todo, self._batch_size)
+        )
+        self._store("Describing images", tasks, len(todo))
+
+    def names(self, original: Original) -> list[str]:
+        return list(self._work[self._key(prompts.NAMING, original.digest)][0])
+
+    def caption(self, original: Original) -> Caption:
+        (pieces, size), data = self._work[self._key(prompts.CAPTION, original.digest)]
+        return Caption(pieces, self._unpack(data), tuple(size))
+
+    def question(self, queries: Mapping[Crop, Sequence[Guided]], cropper: Cropper) -> None:
+        """Encode each crop once, and put all of its guided prompts to the model."""
+        todo = [
+            (crop, new)
+            for crop, asked in queries.items()
+            if (new := [q for q in asked if self._verdict_key(crop, q) not in self._work])
+        ]
+        tasks = (
+            partial(
+                _question,
+                [cropper.draw(crop) for crop, _ in batch],
+                [[(self._verdict_key(crop, q), q) for q in new] for crop, new in batch],
+                self._batch_size * _QUESTIONS_PER_IMAGE,
+            )
+            for batch in batched(todo, self._batch_size)
+        )
+        self._store("Asking about crops", tasks, len(todo))
+
+    def verdict(self, crop: Crop, query: Guided) -> tuple[bool | None, Tensor]:
+        """What the model said of a crop, and the mean residual of that answer."""
+        (_, present), data = self._work[self._verdict_key(crop, query)]
+        return present, self._unpack(data)[0]
+
+    def _store(self, stage: str, tasks: Iterable[_Task], total: int) -> None:
+        with progress(stage, total, show=bool(total)) as advance:
+            for finished, groups in enumerate(self._run(tasks)):
+                for results in groups:
+                    self._work.put(results)
+                advance(min(self._batch_size, total - finished * self._batch_size))
+
+    def _verdict_key(self, crop: Crop, query: Guided) -> bytes:
+        return self._key(prompts.guided(*query), crop.digest)
+
+    def _key(self, prompt: str, digest: str) -> bytes:
+        return key("answer", self._fingerprint, prompt, digest)
+
+    def _unpack(self, data: bytes) -> Tensor:
+        return torch.from_numpy(np.frombuffer(data, "<f4").reshape(-1, self.model.width).copy())
+
+
+def _describe(
+    images: Sequence[Image.Image], keys: Sequence[Mapping[str, bytes]], model: LVLM
+) -> Iterator[_Records]:
+    """`keys` says, for each image, which prompts it needs and where to file their answers."""
+    prefixes, naming, caption = model.look(images), prompts.NAMING, prompts.CAPTION
+    if new := [i for i, wanted in enumerate(keys) if naming in wanted]:
+        rows = zip(new, prompts.list_names(model, [prefixes[i] for i in new]), strict=True)
+        yield [(keys[i][naming], listed, b"") for i, listed in rows]
+    if new := [i for i, wanted in enumerate(keys) if caption in wanted]:
+        answers = model.read([Question(prefixes[i], caption) for i in new]).generate(
+            _CAPTION_TOKENS
+        )
+        yield [
+            (keys[i][caption], [answer.pieces, images[i].size], _pack(answer.residuals))
+            for i, answer in zip(new, answers, strict=True)
+        ]
+
+
+def _question(
+    crops: Sequence[Image.Image],
+    queries: Sequence[Sequence[tuple[bytes, Guided]]],
+    at_once: int,
+    model: LVLM,
+) -> Iterator[_Records]:
+    rows = [
+        (name, Question(prefix, prompts.guided(prompt, concept)), concept)
+        for prefix, asked in zip(model.look(crops), queries, strict=True)
+        for name, (prompt, concept) in asked
+    ]
+    results: _Records = []
+    for some in batched(rows, at_once):
+        keys, questions, concepts = zip(*some, strict=True)
+        judged = prompts.judge(model, questions, concepts)
+        for name, (text, present, residuals) in zip(keys, judged, strict=True):
+            results.append((name, [text, present], _pack(residuals.mean(0))))
+    yield results
+
+
+def _pack(residuals: Tensor) -> bytes:
+    return residuals.numpy().astype("<f4").tobytes()
