@@ -13,7 +13,16 @@ from PIL import Image
 
 import unghost
 from support import pickling_crew
-from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, write_scenes
+from support.scripted_lvlm import (
+    NAMES,
+    PAIRS,
+    SOURCES,
+    ScriptedLVLM,
+    scene,
+    write_classes,
+    write_scenes,
+    write_sources,
+)
 from support.tiny_lvlms import BUILDERS
 from support.tiny_scorers import save_tiny_bert
 from unghost._utils.storage import Storage
@@ -61,6 +70,45 @@ def test_discover_explain_and_distractors(run):
 
     assert run("distractors", "out").status == 0
     assert unghost.dictionary.load("distractors.json")["cat"] == ("dog",)
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_discover_and_explain_take_every_source(run, kind):
+    write_sources()
+    paths, root, first = SOURCES[kind]
+    source = [*paths, *(["--images", root] if root else [])]
+    done = run(
+        "discover",
+        *source,
+        "--model",
+        "scripted",
+        "--out",
+        "out",
+        "-c",
+        "cat",
+        "-c",
+        "dog",
+        "-c",
+        "bus",
+    )
+    counts = [line.split()[:3] for line in done.out.splitlines()[1:]]
+    assert counts == [["cat", "6", "30"], ["dog", "6", "30"], ["bus", "4", "32"]]
+    listed = json.loads(run("explain", "out", *source, "--json").out)
+    assert [each["ranking"][0]["name"] for each in listed] == [subject for subject, _ in PAIRS]
+    assert listed[0]["image"] == first
+    rows = run("explain", "out", *source).out.splitlines()[1:]
+    assert (len(rows), rows[0].split()[0]) == (len(PAIRS), first)
+
+
+def test_evaluate_takes_a_manifest_and_trains_on_a_glob(run, judges):
+    write_classes("classes", each=1)
+    Path("labels.csv").write_text("image,label\ncat/0.png,cat\ndog/0.png,dog\nbus/0.png,cat")
+    flags = ("--model", "scripted", "--pipeline", "cgdl", "--decomposer", "semi-nmf", "--json")
+    done = run(
+        "evaluate", "labels.csv", "--images", "classes", "--train", "images/*.png", *flags, *judges
+    )
+    (result,) = json.loads(done.out)["results"]
+    assert (result["concepts"], result["top1"]["image"]["images"]) == (2, 3)
 
 
 def test_discover_prints_only_json(run):
@@ -149,6 +197,8 @@ def test_hostile_names_stay_text(run, judges):
         (("explain", "out", "mine/table.md"), "table.md"),
         (("explain", "out", "images/0.png", "--model", "other"), "scripted, and other"),
         (("explain", "out", "images/0.png", "--figure", "images/1.png"), "already exists"),
+        (("explain", "out", "images", "--figure", "new.png"), "draws one image"),
+        (("explain", "out", "--text", "a", "--images", "images"), "There are no images"),
         (("evaluate", "classes", "--out", "mine"), "table.md already exists"),
         (("evaluate", "classes", "--dictionary", "out", "-c", "cat"), "discovers nothing"),
         (("distractors", "out", "--out", "mine/table.md"), "already exists"),

@@ -12,17 +12,20 @@ from support.scripted_lvlm import (
     NAMES,
     PAIRS,
     RIGHT,
+    SOURCES,
     SYNONYMS,
     Killed,
     ScriptedLVLM,
     scene,
     write_scenes,
+    write_sources,
 )
 from support.tiny_lvlms import BUILDERS
 from unghost import UnghostError, UnghostWarning, concepts
 from unghost.concepts import crops, prompts
 from unghost.concepts.work import open_work
 from unghost.data.images import digest
+from unghost.data.sources import Images, open_images
 
 
 def counts(made):
@@ -99,15 +102,40 @@ def test_a_crop_that_two_images_share_is_encoded_once():
     assert len(model.looked) == len(set(model.looked)) == 7
 
 
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_source_gives_the_same_concepts(found, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_sources()
+    paths, root, first = SOURCES[kind]
+    images = paths if len(paths) > 1 else paths[0]
+    made = concepts.discover(images, ScriptedLVLM(), concepts=NAMES, image_root=root)
+    assert torch.equal(made.vectors, found.vectors)
+    assert first in {crop["image"] for crop in made.to_dict()["concepts"][0]["crops"]}
+    explained = dict(made.explain_many(images, image_root=root))
+    assert [each.ranking[0][0] for each in explained.values()] == [subject for subject, _ in PAIRS]
+    assert explained[first].ranking == found.explain(scene(0, *PAIRS[0])).ranking
+
+
+def test_explaining_many_goes_past_a_bad_image_but_needs_a_good_one(found, tmp_path):
+    (bad := tmp_path / "bad.png").write_text("hello")
+    with pytest.warns(UnghostWarning, match=r"Skipped .*bad\.png"):
+        ((name, result),) = found.explain_many([bad, scene(0, "dog")], answer="a bus")
+    assert (name, result.answer) == ("image 2", "a bus")
+    with pytest.warns(UnghostWarning), pytest.raises(UnghostError, match="No image could be read"):
+        list(found.explain_many(tmp_path))
+
+
 def test_bad_images_are_named_and_counted(tmp_path):
     write_scenes(tmp_path)
     (tmp_path / "cut.png").write_bytes((tmp_path / "0.png").read_bytes()[:300])
     (tmp_path / "text.JPG").write_text("hello")
+    (tmp_path / "more.zip").write_text("")
     shutil.copy(tmp_path / "1.png", tmp_path / "twin.png")
-    with pytest.warns(UnghostWarning, match="Skipped 3 of 9 images. cut.png"):
+    with pytest.warns(UnghostWarning, match="Skipped 4 of 10 images. cut.png"):
         content = concepts.discover(tmp_path, ScriptedLVLM(), concepts=NAMES).to_dict()
     assert content["images"] == 6
-    assert [each["item"] for each in content["skipped"]] == ["cut.png", "text.JPG", "twin.png"]
+    skipped = [each["item"] for each in content["skipped"]]
+    assert skipped == ["cut.png", "text.JPG", "twin.png", "more.zip"]
 
 
 @pytest.mark.parametrize(
@@ -156,12 +184,12 @@ def test_only_added_and_edited_images_are_looked_at(tmp_path):
 
 def test_files_are_noted_in_batches_and_not_decoded_again(scenes, monkeypatch):
     monkeypatch.setattr(crops, "_FILES_A_COMMIT", 4)
-    listed, statements = crops.sources(scenes), []
+    listed, statements = open_images(scenes), []
     with open_work(None) as work:
         work._connection.set_trace_callback(statements.append)
         photos, _ = crops.survey(listed, work)
         assert statements.count("COMMIT") == 2
-        again, _ = crops.survey([replace(each, load=None) for each in listed], work)
+        again, _ = crops.survey(Images("", [replace(each, load=None) for each in listed], []), work)
     expected = [digest(scene(i, *pair)) for i, pair in enumerate(PAIRS)]
     assert [photo.digest for photo in photos] == [photo.digest for photo in again] == expected
 

@@ -1,8 +1,11 @@
+import tarfile
+
 import pytest
 import torch
 from PIL import Image
 
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes
+from support.tiny_datasets import write_coco
 from support.tiny_scorers import save_tiny_bert
 from unghost import UnghostError, concepts
 
@@ -38,6 +41,34 @@ def test_only_new_images_of_the_concepts_are_measured(found, classes, judges, tm
     deletion, insertion = result["deletion"][0], result["insertion"][0]
     assert deletion[0] == insertion[-1] > 0.85
     assert deletion[-1] == insertion[0] == pytest.approx(1 / 12)  # uniform over the vocabulary
+
+
+@pytest.mark.parametrize("kind", ["glob", "manifest", "tars"])
+def test_labels_come_from_any_source_that_has_them(found, classes, judges, tmp_path, kind):
+    dataset, options = f"{classes}/*/*.png", {}
+    if kind == "manifest":
+        dataset, options = tmp_path / "labels.csv", {"images": classes}
+        rows = [f"{name}/{i}.png,{name}" for name in NAMES for i in (0, 1)]
+        dataset.write_text("\n".join(["image,label", *rows]))
+    elif kind == "tars":
+        dataset = tmp_path / "shards"
+        for name in NAMES:
+            (dataset / name).mkdir(parents=True)
+            with tarfile.open(dataset / name / "0.tar.gz", "w:gz") as tar:
+                tar.add(classes / name, name)
+    rows = concepts.evaluate(found, dataset, **options, **judges).rows()
+    pairs = sorted((row["label"], row["concept"]) for row in rows if row["mode"] == "image")
+    assert pairs == sorted(2 * [(name, name) for name in NAMES])
+
+
+def test_a_coco_file_may_have_its_images_elsewhere(scenes, judges, tmp_path):
+    write_coco(tmp_path, images=2)
+    (tmp_path / "images").rename(tmp_path / "elsewhere")
+    made = concepts.discover(scenes, ScriptedLVLM())
+    result = concepts.evaluate(
+        made, tmp_path / "instances.json", images=tmp_path / "elsewhere", **judges
+    )
+    assert result.to_dict()["images"]["used"] == 2
 
 
 def test_clip_score_is_the_models_own_cosine(found, classes, judges, tiny):

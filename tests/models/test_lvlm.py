@@ -17,6 +17,7 @@ from PIL import Image
 from support.tiny_lvlms import BUILDERS
 from support.tiny_models import photo
 from unghost import UnghostError
+from unghost.models.base import portable
 from unghost.models.lvlm import Question, load_lvlm, wrap_lvlm
 
 families = pytest.mark.parametrize("kind", BUILDERS)
@@ -197,6 +198,16 @@ def test_half_precision_keeps_the_fingerprint_and_nearly_the_residuals(built, ki
     ours, full = (ask(m, it.images).force([("a", "cat")] * 4)[0] for m in (half, it.lvlm))
     assert ours.residuals.dtype == half.logits(ours.residuals).dtype == torch.float32
     assert torch.cosine_similarity(ours.residuals, full.residuals).min() > 0.98
+
+
+def test_a_worker_loads_a_named_model_as_it_was_loaded_here(built):
+    it = built("smolvlm")
+    half = load_lvlm(it.folder, device="cpu", dtype="bfloat16")
+    again = portable(half).load()
+    assert again is not half
+    assert_same(ask(again, it.images).generate(2), ask(half, it.images).generate(2))
+    own = wrap_lvlm(it.model, it.processor)
+    assert portable(own).load() is own
 
 
 def test_other_weights_have_another_fingerprint(built):

@@ -1,6 +1,8 @@
 """A stand-in chat model whose answers follow colours, and whose residuals are planted."""
 
+import json
 import re
+import tarfile
 import zlib
 from pathlib import Path
 
@@ -42,6 +44,31 @@ def write_scenes(folder) -> Path:
     for i, pair in enumerate(PAIRS):
         scene(i, *pair).save(Path(folder, f"{i}.png"))
     return Path(folder)
+
+
+# For each kind of source that `write_sources` makes: its paths, image root and name for image 0.
+SOURCES = {
+    "folder": (["photos"], None, "0.png"),
+    "glob": (["photos/*.png"], None, "0.png"),
+    "list": ([f"photos/{i}.png" for i in range(len(PAIRS))], None, "photos/0.png"),
+    "manifest": (["lists/photos.csv"], "photos", "0.png"),
+    "coco": (["lists/coco.json"], "photos", "0.png"),
+    "tars": (["first.tar", "rest.tar.gz"], None, "first.tar/0.png"),
+}
+
+
+def write_sources() -> None:
+    """The scenes as each of `SOURCES`, in the current folder."""
+    files = sorted(write_scenes("photos").iterdir())
+    Path("lists").mkdir()
+    Path("lists/photos.csv").write_text("\n".join(["image", *(file.name for file in files)]))
+    images = [{"id": i, "file_name": file.name} for i, file in enumerate(files)]
+    coco = {"images": images, "annotations": [], "categories": []}
+    Path("lists/coco.json").write_text(json.dumps(coco))
+    for name, mode, members in (("first.tar", "w", files[:2]), ("rest.tar.gz", "w:gz", files[2:])):
+        with tarfile.open(name, mode) as tar:
+            for file in members:
+                tar.add(file, file.name)
 
 
 def write_classes(folder, each=2) -> Path:

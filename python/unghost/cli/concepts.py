@@ -1,6 +1,7 @@
 """`unghost concepts`: discover, explain, evaluate and distractors."""
 
 import posixpath
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,16 +16,21 @@ from unghost.cli.printing import note, print_json, print_line, print_table
 
 app = typer.Typer(rich_markup_mode=None, help="Find the concepts in a chat model, and use them.")
 FolderArgument = Annotated[str, Argument(help="A folder or URL that `concepts discover` wrote.")]
+ImageRootFlag = Annotated[
+    Path | None, Option("--images", help="Where the paths in a manifest or a COCO file start.")
+]
+_SOURCES = "A folder, a glob, image files, tar shards, a manifest or a COCO file."
 
 
 @app.command()
 @with_flag_groups
 def discover(
-    images: Annotated[Path, Argument(help="A folder of images, which need no labels.")],
+    images: Annotated[list[str], Argument(help=_SOURCES)],
     discovery: DiscoveryFlags,
     model: ChatModelFlags,
     run: RunFlags,
     cluster: RayFlags,
+    image_root: ImageRootFlag = None,
     prompt: Annotated[str, Option(help="The guided prompt: yes-no, or P1 to P4.")] = "yes-no",
     pipeline: Annotated[str, Option(help="cgdl, or the baseline cox-lmm.")] = "cgdl",
     decomposer: Annotated[str, Option(help="semi-nmf, sae or simple.")] = "semi-nmf",
@@ -34,14 +40,15 @@ def discover(
     ] = "unghost-concepts",
     as_json: JsonFlag = False,
 ) -> None:
-    """Find concept vectors in a folder of images, and write an atlas of them."""
+    """Find concept vectors in unlabelled images, and write an atlas of them."""
     from unghost import concepts
     from unghost.concepts.dictionary import ATLAS_FILE, FILES
 
     place = Storage(out)
     place.require_new(FILES)
     found = concepts.discover(
-        images,
+        images if len(images) > 1 else images[0],
+        image_root=image_root,
         prompt=prompt,
         pipeline=pipeline,
         decomposer=decomposer,
@@ -69,23 +76,43 @@ def discover(
 def explain(
     folder: FolderArgument,
     model: ChatModelFlags,
-    image: Annotated[Path | None, Argument(help="What the model is shown.")] = None,
+    images: Annotated[list[str] | None, Argument(help=_SOURCES)] = None,
+    image_root: ImageRootFlag = None,
     text: Annotated[str | None, Option(help="What it is asked: by default, what it sees.")] = None,
     answer: Annotated[str | None, Option(help="Attribute this answer, not its own.")] = None,
     max_tokens: Annotated[int, Option(help="Where its answer is cut.")] = 24,
     figure: Annotated[Path | None, Option(help="Draw the crops and tokens in this PNG.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Attribute the model's answer to concepts, for an image, a text, or both."""
+    """Attribute the model's answer to concepts, for each image, a text, or both."""
+    from unghost.data.sources.opening import names_one_image
+
+    images = images or []
+    if image_root or len(images) > 1 or not all(map(names_one_image, images)):
+        if figure is not None:
+            raise UnghostError("--figure draws one image: give one image file, or drop it.")
+        results = model.open(folder).explain_many(
+            images, text, answer=answer, max_tokens=max_tokens, image_root=image_root
+        )
+        if as_json:
+            print_json([{"image": name} | result.to_dict() for name, result in results])
+        else:
+            rows = [(name, each.answer, _best(each.ranking[:3])) for name, each in results]
+            print_table(("image", "answer", "concepts"), rows)
+        return
     if figure is not None and figure.expanduser().exists():
         raise UnghostError(f"{figure} already exists: delete it, or choose another --figure.")
+    image = images[0] if images else None
     result = model.open(folder).explain(image, text, answer=answer, max_tokens=max_tokens)
     if figure is not None:
         write_atomically(figure, result.png())
-    content = result.to_dict()
     if as_json:
-        print_json(content)
-        return
+        print_json(result.to_dict())
+    else:
+        _print_explanation(result.to_dict())
+
+
+def _print_explanation(content: dict[str, Any]) -> None:
     print_line(content["answer"])
     print_line("")
     best = [
@@ -96,16 +123,26 @@ def explain(
     for part in ("phrase", "token"):
         print_line("")
         rows = [
-            (each["text"], ", ".join(f"{e['name']} {e['score']:.2f}" for e in each["ranking"]))
+            (each["text"], _best((e["name"], e["score"]) for e in each["ranking"]))
             for each in content[f"{part}s"]
         ]
         print_table((part, "concepts"), rows)
 
 
+def _best(ranking: Iterable[tuple[str, float]]) -> str:
+    return ", ".join(f"{name} {score:.2f}" for name, score in ranking)
+
+
+def _first_crop(crops: list[dict[str, Any]]) -> str:
+    return f"{crops[0]['image']} {crops[0]['box']}" if crops else ""
+
+
 @app.command()
 @with_flag_groups
 def evaluate(
-    dataset: Annotated[Path, Argument(help="Class folders, or a dataset with masks.")],
+    dataset: Annotated[
+        str, Argument(help="Class folders or a glob of them, a manifest, or a dataset with masks.")
+    ],
     discovery: DiscoveryFlags,
     model: ChatModelFlags,
     run: RunFlags,
@@ -115,7 +152,7 @@ def evaluate(
     pipeline: Annotated[list[str] | None, Option(help="cgdl, cox-lmm. By default, both.")] = None,
     decomposer: Annotated[list[str] | None, Option(help="By default, all three.")] = None,
     prompt: Annotated[list[str] | None, Option(help="Repeat for the prompt ablation.")] = None,
-    train: Annotated[Path | None, Option(help="Discover in this folder, not in a split.")] = None,
+    train: Annotated[str | None, Option(help="Discover in these images, not in a split.")] = None,
     test_share: Annotated[float | None, Option(help="Held out of each class (0.5).")] = None,
     images: Annotated[Path | None, Option(help="Where the dataset's images are.")] = None,
     split: Annotated[str | None, Option(help="Its split, such as val.")] = None,
@@ -129,22 +166,22 @@ def evaluate(
 ) -> None:
     """Compare CGDL with its baselines on labelled images, or measure saved dictionaries."""
     from unghost import concepts
-    from unghost.concepts.evaluation import opened
     from unghost.concepts.results import FILES
 
-    labelled, place = opened(dataset, images=images, split=split), Storage(out)
+    place = Storage(out)
     place.require_new(FILES)
     shared = only_given(vars(run) | dict(clip_model=clip_model, bert_model=bert_model, limit=limit))
+    shared |= {"images": images, "split": split}
     lists: dict[str, Any] = {"pipelines": pipeline, "decomposers": decomposer, "prompts": prompt}
     variants = only_given(lists | {"train": train, "test_share": test_share})
     if dictionary:
         if variants or discovery != DiscoveryFlags():
             raise UnghostError("--dictionary discovers nothing: drop the flags of discovery.")
         listed = [model.open(dictionary[0]), *map(concepts.load, dictionary[1:])]
-        result = concepts.evaluate(listed, labelled, **shared)
+        result = concepts.evaluate(listed, dataset, **shared)
     else:
         arguments = discovery.arguments(place) | only_given(vars(model))
-        result = concepts.compare(labelled, **variants, **shared, **arguments)
+        result = concepts.compare(dataset, **variants, **shared, **arguments)
         names = [each["title"].replace(", ", "_") for each in result.to_dict()["results"]]
         with place.staged() as folder:
             for name, found in zip(names, result.dictionaries, strict=True):
@@ -169,7 +206,3 @@ def distractors(
     made.save(out)
     print_table(("concept", "distractors"), [(name, ", ".join(made[name][:8])) for name in made])
     note(f"Wrote {out}. Use it: unghost explain IMAGE -p PROMPT --dictionary {out}")
-
-
-def _first_crop(crops: list[dict[str, Any]]) -> str:
-    return f"{crops[0]['image']} {crops[0]['box']}" if crops else ""

@@ -8,22 +8,18 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched, progress
 from unghost.concepts.work import Work, key
-from unghost.data.collections import find_images
-from unghost.data.datasets import Skipped
-from unghost.data.images import ImageLike, digest, load_image
+from unghost.data.images import digest
+from unghost.data.sources import Images, NamedImage, Skipped
 from unghost.models.auxiliary.sam import Segmenter
 
-ImagesLike = str | os.PathLike[str] | Iterable[ImageLike]
 _FILES_A_COMMIT, _MOST_THREADS = 128, 16
 _PixelBox = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -35,13 +31,6 @@ _THUMBNAIL = (160, 160)
 
 
 @dataclass(frozen=True)
-class Source:
-    name: str
-    load: Callable[[], Image.Image]
-    path: str | None = None
-
-
-@dataclass(frozen=True)
 class Original:
     """An image that crops are cut from, known by its pixels and read only when needed."""
 
@@ -50,37 +39,23 @@ class Original:
     digest: str
 
 
-def sources(images: ImagesLike) -> list[Source]:
-    if isinstance(images, str | os.PathLike):
-        return [Source(n, partial(load_image, p), str(p)) for n, p in find_images(images)]
-    one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim < 4
-    if one_array or isinstance(images, bytes) or not isinstance(images, Iterable):
-        raise UnghostError("images must be a folder, or a list of images or paths.")
-    listed = []
-    for number, image in enumerate(images, 1):
-        path = os.path.expanduser(image) if isinstance(image, str | os.PathLike) else None
-        listed.append(Source(path or f"image {number}", partial(load_image, image), path))
-    if not listed:
-        raise UnghostError("There are no images: give a folder, or a list of images or paths.")
-    return listed
-
-
-def survey(listed: Sequence[Source], work: Work) -> tuple[list[Original], list[Skipped]]:
+def survey(images: Images, work: Work) -> tuple[list[Original], list[Skipped]]:
     """The distinct readable images, and an account of the others."""
     originals: dict[str, Original] = {}
+    listed = [images[i] for i in range(len(images))]  # taken by index, they hold no bytes
     skipped = []
     with progress("Reading images", len(listed), show=len(listed) > 200) as advance:
-        for source, found in zip(listed, _digests(listed, work), strict=True):
+        for image, found in zip(listed, _digests(listed, work), strict=True):
             if isinstance(found, UnghostError):
-                skipped.append(Skipped(source.name, str(found)))
+                skipped.append(Skipped(image.name, str(found)))
             elif found in originals:
-                skipped.append(Skipped(source.name, f"It is a copy of {originals[found].name}."))
+                skipped.append(Skipped(image.name, f"It is a copy of {originals[found].name}."))
             else:
-                originals[found] = Original(source.name, source.load, found)
+                originals[found] = Original(image.name, image.load, found)
             advance(1)
     if not originals:
         raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
-    return list(originals.values()), skipped
+    return list(originals.values()), skipped + images.skipped
 
 
 def shuffled(originals: Iterable[Original], seed: int) -> list[Original]:
@@ -88,7 +63,7 @@ def shuffled(originals: Iterable[Original], seed: int) -> list[Original]:
     return sorted(originals, key=lambda original: key(seed, original.digest))
 
 
-def _digests(listed: Sequence[Source], work: Work) -> Iterator[str | UnghostError]:
+def _digests(listed: Sequence[NamedImage], work: Work) -> Iterator[str | UnghostError]:
     """A file is decoded once ever: in threads, and noted a batch at a time, as commits are slow."""
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
         for batch in batched(listed, _FILES_A_COMMIT):
@@ -96,20 +71,20 @@ def _digests(listed: Sequence[Source], work: Work) -> Iterator[str | UnghostErro
             new = {s: each for s, each in zip(stamps, batch, strict=True) if s and s not in work}
             read = dict(zip(new, pool.map(_digest, new.values()), strict=True))
             work.put((stamp, found, b"") for stamp, found in read.items() if isinstance(found, str))
-            for source, stamp in zip(batch, stamps, strict=True):
-                yield _digest(source) if stamp is None else read.get(stamp) or work[stamp][0]
+            for image, stamp in zip(batch, stamps, strict=True):
+                yield _digest(image) if stamp is None else read.get(stamp) or work[stamp][0]
 
 
-def _stamp(source: Source) -> bytes | None:
-    if source.path is None or not os.path.isfile(source.path):
+def _stamp(image: NamedImage) -> bytes | None:
+    if image.path is None or not os.path.isfile(image.path):
         return None
-    stat = os.stat(source.path)
-    return key("file", os.path.abspath(source.path), stat.st_size, stat.st_mtime_ns)
+    stat = os.stat(image.path)
+    return key("file", os.path.abspath(image.path), stat.st_size, stat.st_mtime_ns)
 
 
-def _digest(source: Source) -> str | UnghostError:
+def _digest(image: NamedImage) -> str | UnghostError:
     try:
-        return digest(source.load())
+        return digest(image.load())
     except UnghostError as error:
         return error
 

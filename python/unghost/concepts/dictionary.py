@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,12 +19,13 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from unghost._utils import checks
-from unghost._utils.errors import UnghostError
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, json_bytes
 from unghost._utils.text import printable
 from unghost.concepts.explanation import ConceptExplanation
 from unghost.concepts.prompts import SUBJECT, SUBJECT_OPENING
 from unghost.data.images import ImageLike, load_image
+from unghost.data.sources import ImagesLike, open_images
 from unghost.dictionary.mapping import Dictionary, assemble
 from unghost.models.lvlm import LVLM, Loader, ModelLike, Question
 
@@ -130,6 +132,33 @@ class ConceptDictionary:
         return ConceptExplanation(
             question.text, opening, reply.pieces, reply.residuals, self.stored, picture
         )
+
+    def explain_many(
+        self,
+        images: ImagesLike,
+        text: str | None = None,
+        *,
+        answer: str | None = None,
+        max_tokens: int = 24,
+        image_root: str | os.PathLike[str] | None = None,
+    ) -> Iterator[tuple[str, ConceptExplanation]]:
+        """Each image's name and its `explain`, lazily, for any images that `discover` takes.
+
+        An image that cannot be read is skipped with a warning.
+        """
+        listed, explained = open_images(images, image_root=image_root), 0
+        for each in listed.skipped:
+            warnings.warn(f"Skipped {each.item}: {each.reason}", UnghostWarning, stacklevel=2)
+        for image in listed:
+            try:
+                picture = image.load()
+            except UnghostError as error:
+                warnings.warn(f"Skipped {image.name}: {error}", UnghostWarning, stacklevel=2)
+                continue
+            explained += 1
+            yield image.name, self.explain(picture, text, answer=answer, max_tokens=max_tokens)
+        if not explained:
+            raise UnghostError("No image could be read: mend or replace those that were skipped.")
 
     def distractors(self) -> Dictionary:
         """For `unghost.OSP`: each concept's distractors are those seen in the same images."""

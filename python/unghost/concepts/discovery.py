@@ -12,16 +12,7 @@ import torch
 
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.concepts.crops import (
-    Crop,
-    Cropper,
-    ImagesLike,
-    Original,
-    Source,
-    shuffled,
-    sources,
-    survey,
-)
+from unghost.concepts.crops import Crop, Cropper, Original, shuffled, survey
 from unghost.concepts.decomposers import DECOMPOSERS, Decomposer
 from unghost.concepts.dictionary import ConceptDictionary, Stored
 from unghost.concepts.metrics import overlap
@@ -38,7 +29,7 @@ from unghost.concepts.prompts import DEFAULT_PROMPT, GUIDED
 from unghost.concepts.residuals import Asker, Guided, task_runner
 from unghost.concepts.words import grounded_words, vocabulary
 from unghost.concepts.work import open_work
-from unghost.data.datasets import Skipped
+from unghost.data.sources import Images, ImagesLike, Skipped, open_images
 from unghost.dictionary.names import as_words
 from unghost.models.auxiliary.sam import Segmenter, load_segmenter
 from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike
@@ -127,6 +118,7 @@ def discover(
     images: ImagesLike,
     model: ModelLike = DEFAULT_MODEL,
     *,
+    image_root: str | os.PathLike[str] | None = None,
     work: str | os.PathLike[str] | None = None,
     batch_size: int = 8,
     device: str | torch.device | None = None,
@@ -139,8 +131,9 @@ def discover(
     """Find a vector, with its crops and words, for each concept that the model sees in the images.
 
     Args:
-        images: A folder, or a list of images or paths.
+        images: A folder, a glob, a manifest, a COCO file, tars, or a list of images or paths.
         model: A Hugging Face name, a folder, or a loaded (model, processor) pair.
+        image_root: Where the paths in a manifest or a COCO file start.
         work: A folder for each stage's results. With it, a killed job resumes.
         batch_size: Images or crops at a time.
         device, dtype, allow_pickle: How to load the model. By default, bfloat16 on CUDA.
@@ -166,16 +159,15 @@ def discover(
     batch_size = checks.whole_number(batch_size, "batch_size")
     loader.check()
     cluster.check(ray, workers)
-    (found,) = discover_variants(
-        sources(images), [settings], model, loader, work, batch_size, ray, workers
-    )
+    listed = open_images(images, image_root=image_root)
+    (found,) = discover_variants(listed, [settings], model, loader, work, batch_size, ray, workers)
     if isinstance(found, UnghostError):
         raise found
     return found
 
 
 def discover_variants(
-    listed: Sequence[Source],
+    listed: Images,
     variants: Sequence[DiscoverySettings],
     model: ModelLike,
     loader: Loader,
@@ -191,7 +183,8 @@ def discover_variants(
         originals, skipped = survey(listed, work)
         originals = shuffled(originals, first.seed)
         if skipped:
-            message = f"Skipped {len(skipped)} of {len(listed)} images. {skipped[0].item}: "
+            total = len(originals) + len(skipped)
+            message = f"Skipped {len(skipped)} of {total} images. {skipped[0].item}: "
             warnings.warn(message + skipped[0].reason, UnghostWarning, stacklevel=3)
         segmenter = _segmenter(first, loader) if prompts else None
         cropper = Cropper(work, segmenter, first.crops_per_image, first.seed)

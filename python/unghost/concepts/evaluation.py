@@ -16,7 +16,6 @@ from torch import Tensor
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched, progress
-from unghost.concepts.crops import ImagesLike, Source, sources
 from unghost.concepts.decomposers import DECOMPOSERS
 from unghost.concepts.dictionary import ConceptDictionary, Stored
 from unghost.concepts.discovery import DiscoverySettings, SharedOptions, discover_variants
@@ -33,20 +32,29 @@ from unghost.concepts.prompts import (
 )
 from unghost.concepts.results import ConceptEvaluation, summarise, title
 from unghost.concepts.work import require_local
-from unghost.data.collections import Labelled, open_labelled
 from unghost.data.images import digest
 from unghost.data.labels import readable
+from unghost.data.sources import (
+    Images,
+    ImagesLike,
+    Labelled,
+    NamedImage,
+    open_images,
+    open_labelled,
+)
 from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike, Question
 
-LabelledLike = str | os.PathLike[str] | Labelled
+_Path = str | os.PathLike[str]
 _LEAST_SHARE = 0.1  # of an image, for a class to be its main subject
 _DEFAULT_CONCEPTS = 10
 
 
 def evaluate(
     dictionaries: ConceptDictionary | Sequence[ConceptDictionary],
-    dataset: LabelledLike,
+    dataset: _Path,
     *,
+    images: _Path | None = None,
+    split: str | None = None,
     clip_model: str = DEFAULT_CLIP,
     bert_model: str = DEFAULT_BERT,
     limit: int | None = None,
@@ -60,7 +68,8 @@ def evaluate(
 
     Args:
         dictionaries: One, or several to compare.
-        dataset: Class folders, or a dataset with masks, such as COCO.
+        dataset: Class folders or a glob of them, a manifest with labels, or a dataset with masks.
+        images, split: Where the dataset's images are, and its split.
         clip_model, bert_model: The judges for CLIPScore and BERTScore.
         limit: Stop after this many images, drawn at random.
         batch_size: Images at a time.
@@ -71,16 +80,18 @@ def evaluate(
         raise UnghostError("Give dictionaries from concepts.discover or concepts.load.")
     limit = None if limit is None else checks.whole_number(limit, "limit")
     batch_size = checks.whole_number(batch_size, "batch_size")
-    labelled, seed = opened(dataset), checks.whole_number(seed, "seed", 0)
+    labelled, seed = _open(dataset, images, split), checks.whole_number(seed, "seed", 0)
     listed[0].loader.check()
     judges = Judges(clip_model, bert_model, listed[0].loader)
     return _measure(listed, labelled, labelled.ids, judges, limit, batch_size, seed)
 
 
 def compare(
-    dataset: LabelledLike,
+    dataset: _Path,
     model: ModelLike = DEFAULT_MODEL,
     *,
+    images: _Path | None = None,
+    split: str | None = None,
     pipelines: str | Sequence[str] = PIPELINES,
     decomposers: str | Sequence[str] = DECOMPOSERS,
     prompts: str | Sequence[str] = DEFAULT_PROMPT,
@@ -89,7 +100,7 @@ def compare(
     clip_model: str = DEFAULT_CLIP,
     bert_model: str = DEFAULT_BERT,
     limit: int | None = None,
-    work: str | os.PathLike[str] | None = None,
+    work: _Path | None = None,
     batch_size: int = 8,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -101,7 +112,6 @@ def compare(
     Without `concepts`, they are the dataset's `max_concepts` (10) commonest main subjects.
 
     Args:
-        dataset: Class folders, or a dataset with masks, such as COCO.
         pipelines, decomposers, prompts: What to compare. Several prompts are the prompt ablation.
         train: Images to discover in. By default, those of the dataset that are not held out.
         test_share: Without `train`, the share of each concept's images that is held out.
@@ -120,10 +130,10 @@ def compare(
     if checks.fraction(test_share, "test_share") == 0:
         raise UnghostError("test_share=0 leaves nothing to measure on: raise it.")
     batch_size = checks.whole_number(batch_size, "batch_size")
-    labelled, loader = opened(dataset), Loader(device, dtype, allow_pickle)
+    labelled, loader = _open(dataset, images, split), Loader(device, dtype, allow_pickle)
     loader.check()
     require_local(work)
-    listed = None if train is None else sources(train)
+    listed = None if train is None else open_images(train)
     by_subject = _by_subject(labelled)
     commonest = sorted(by_subject, key=lambda name: (-len(by_subject[name]), name))
     concepts = base.concepts or tuple(commonest[: base.max_concepts])
@@ -134,9 +144,9 @@ def compare(
     if listed is None:
         rng = random.Random(base.seed)
         held_out = [i for g in groups for i in rng.sample(g, max(1, round(test_share * len(g))))]
-        rest = sorted(set(labelled.ids).difference(held_out))
-        if not (listed := [Source(i, partial(_image, labelled, i)) for i in rest]):
+        if not (rest := sorted(set(labelled.ids).difference(held_out))):
             raise UnghostError("No image is left to discover in: lower test_share, or give train.")
+        listed = Images("", [NamedImage(i, partial(_image, labelled, i)) for i in rest], [])
 
     variants: dict[str, DiscoverySettings] = {}
     for pipeline, decomposer, prompt in choices:
@@ -183,12 +193,13 @@ class _Case:
     label: str
 
 
-def opened(dataset: LabelledLike, **layout: Any) -> Labelled:
-    if isinstance(dataset, str | os.PathLike):
-        return open_labelled(dataset, least_share=_LEAST_SHARE, **layout)
-    if not isinstance(dataset, Labelled):
-        raise UnghostError("dataset must be the path of class folders, or of a dataset with masks.")
-    return dataset
+def _open(dataset: _Path, images: _Path | None, split: str | None) -> Labelled:
+    if not isinstance(dataset, str | os.PathLike):
+        raise UnghostError(
+            "dataset must be one path, with labels: class folders or a glob of them, a manifest, "
+            "or a dataset with masks."
+        )
+    return open_labelled(dataset, images=images, split=split, least_share=_LEAST_SHARE)
 
 
 class _Cases:
