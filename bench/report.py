@@ -29,7 +29,7 @@ FIRST_OVERLAY = """() => new Promise((done) => {
   look();
 })"""
 # A child's own high-water mark; getrusage would count this process's too.
-BUILD = """import sys; from unghost.report.writing import write_report
+BUILD = """import sys; from unghost.report.page import write_report
 write_report(sys.argv[1], out=sys.argv[2])
 print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))"""
 

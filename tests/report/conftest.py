@@ -6,7 +6,7 @@ from PIL import Image
 from support.browser import chromium_page
 from support.tiny_datasets import write_coco
 from support.written_runs import write_run
-from unghost.report.writing import write_report
+from unghost.report.page import write_report
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from unghost import UnghostError
-from unghost.report.source import Map
-from unghost.report.writing import write_report
+from unghost.report.page import write_report
+from unghost.report.readers import Overlay
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_damaged_maps_are_named(folder):
 
 def test_maps_as_bytes():
     grid = np.array([[0.2, -1], [np.nan, 0]])
-    assert Map(grid, 0.2, 0, "calibrated").cells == bytes([51])
-    assert Map(grid, 0.2, 0, "raw").cells == bytes([255])
-    large = Map(np.tile([0, 0.4], (10, 48)), 0.4, 0.5, "minmax")
+    assert Overlay(grid, 0.2, 0, "calibrated").cells == bytes([51])
+    assert Overlay(grid, 0.2, 0, "raw").cells == bytes([255])
+    large = Overlay(np.tile([0, 0.4], (10, 48)), 0.4, 0.5, "minmax")
     assert (large.height, large.width, set(large.cells)) == (10, 48, {51})

@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 from support.written_runs import write_run
 from unghost._utils.storage import Storage
 from unghost.report import page as report_page
-from unghost.report.writing import open_source, write_report
+from unghost.report.page import write_report
+from unghost.report.readers import open_results
 
 
 def listed(page, gallery):
@@ -143,7 +144,7 @@ def test_the_budget_is_kept_stated_and_shared(small, visit, tmp_path):
     prompts, rng = [f"prompt {n}" for n in range(300)], np.random.default_rng(0)
     scores, grid = rng.random((4, 300)), rng.random((24, 24))
     folder = write_run(tmp_path / "run", small.root, small.images, prompts, scores, grid=grid)
-    html = report_page.report_html(open_source(Storage(folder)), 4, budget=500_000)
+    html = report_page.report_html(open_results(Storage(folder)), 4, budget=500_000)
     (path := tmp_path / "page.html").write_text(html, "utf-8")
     assert 450_000 < path.stat().st_size <= 500_000
     page = visit(path)

@@ -23,6 +23,6 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page that shows where the model sees each prompt, and where it is wrong."""
-    from unghost.report.writing import write_report
+    from unghost.report.page import write_report
 
     print_line(str(write_report(folder, out=out, top=top, images=images)))

@@ -1,18 +1,24 @@
-"""A report as one HTML page."""
+"""A report as one HTML page, within a budget of bytes."""
 
+import io
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from unghost._utils.plotting import finite, render
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost._utils.loops import progress
+from unghost._utils.plotting import base64_text, finite, render
+from unghost._utils.storage import Location, Storage, is_url, make_folder, write_atomically
 from unghost._utils.text import printable
-from unghost.report.examples import Examples, key
-from unghost.report.source import Row, Source
-from unghost.report.tally import COUNTS, Tally
+from unghost.report.readers import Overlay, ResultsReader, open_results
+from unghost.report.tally import COUNTS, Row, Tally
 
 PAGE_BYTES = 40_000_000
 MOST_PROMPTS = 20_000
@@ -20,14 +26,54 @@ MOST_SKIPPED = 1000
 _MOST_REMOVED = 8
 _PRESENCE_CUT = 0.5
 _TEMPLATE_BYTES = 40_000
-Galleries = dict[str, list[Row]]
+# Longest sides, with the base64 bytes that an everyday photo takes at each.
+_THUMBNAIL_BYTES = {512: 40_000, 384: 25_000, 256: 12_000, 192: 7_500, 144: 4_500}
+_QUALITY = 65
+_RECORD_BYTES = 40  # the JSON around a map, a photo or an example
+_ROWS_AT_ONCE = 1024
+_SIGNATURE = b'<!doctype html>\n<html lang="en" data-generator="unghost report">'
+_Galleries = dict[str, list[Row]]
 
 
-def report_html(source: Source, top: int, budget: int = PAGE_BYTES) -> str:
-    score = "peak" if source.method == "daam" else "presence"
-    cut = source.threshold if score == "peak" else _PRESENCE_CUT
-    tally = Tally(top, score=score, cut=cut, ghosts=source.evaluation is not None)
-    for batch in source.batches():
+def write_report(
+    folder: Location, *, out: Location | None = None, top: int = 6, images: Location | None = None
+) -> Path:
+    """Write the report of a run or an evaluation, and return its path."""
+    top = checks.whole_number(top, "--top")
+    if images is not None and not is_url(images) and not Path(images).expanduser().is_dir():
+        raise UnghostError(f"{os.fspath(images)} is not a folder: check --images.")
+    place = Storage(folder)
+    results = open_results(place, images)
+    path = _destination(place, results, out)
+    write_atomically(path, report_html(results, top).encode())
+    return path
+
+
+def _destination(place: Storage, results: ResultsReader, out: Location | None) -> Path:
+    if out is not None and is_url(out):
+        raise UnghostError("--out is a URL: give a file on this machine.")
+    if out is not None:
+        path = Path(out).expanduser()
+    else:
+        path = place.folder / results.report_name if place.folder else Path("unghost-report.html")
+    if os.path.lexists(path) and not _is_report(path):
+        raise UnghostError(f"{path} exists and is not a report: choose another file with --out.")
+    make_folder(path.parent)
+    return path
+
+
+def _is_report(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(_SIGNATURE)) == _SIGNATURE
+
+
+def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> str:
+    score = "peak" if results.method == "daam" else "presence"
+    cut = results.threshold if score == "peak" else _PRESENCE_CUT
+    tally = Tally(top, score=score, cut=cut, ghosts=results.evaluation is not None)
+    for batch in results.batches():
         tally.add(batch)
     totals = dict(zip(COUNTS, tally.counts.sum(0).tolist(), strict=True))
     listed = _listed(tally)
@@ -36,40 +82,108 @@ def report_html(source: Source, top: int, budget: int = PAGE_BYTES) -> str:
     per_prompt = [{name: rows[number] for name, rows in found.items()} for number in listed]
 
     content: dict[str, Any] = {
-        "kind": source.kind,
+        "kind": results.kind,
         "score": score,
         "cut": cut,
-        "totals": {"images": source.images, "prompts": len(tally.prompts), **totals},
-        "facts": list(_flat(source.facts)),
-        "skipped": {"count": len(source.skipped), "first": source.skipped[:MOST_SKIPPED]},
-        "method": source.method,
-        "scale": source.scale,
-        "arms": source.arms,
-        "evaluation": source.evaluation,
-        "prompts": list(_prompts(source, tally, listed)),
+        "totals": {"images": results.images, "prompts": len(tally.prompts), **totals},
+        "facts": list(_flat(results.facts)),
+        "skipped": {"count": len(results.skipped), "first": results.skipped[:MOST_SKIPPED]},
+        "method": results.method,
+        "scale": results.scale,
+        "arms": results.arms,
+        "evaluation": results.evaluation,
+        "prompts": list(_prompts(results, tally, listed)),
     }
     rows = [*_by_rank([overall]), *_by_rank(per_prompt)]
     # Each place in a gallery is a number in a list.
     spent = _TEMPLATE_BYTES + len(json.dumps(content)) + 6 * len(rows)
-    examples = Examples(source, rows, budget - spent)
+    examples = _Examples(results, rows, budget - spent)
     for prompt, galleries in zip(content["prompts"], per_prompt, strict=True):
         prompt["galleries"] = _numbered(galleries, examples)
     content |= {
         "galleries": _numbered(overall, examples),
         "photos": examples.photos,
         "examples": examples.records,
-        "notes": [*source.notes, *_notes(source, content, examples, budget)],
+        "notes": [*results.notes, *_notes(results, content, examples, budget)],
     }
     folder = Path(__file__).parent
     return render(
         folder / "report.html.j2",
-        title=f"{source.kind.capitalize()} report",
-        model=printable(source.model),
-        subject=printable(source.subject),
+        title=f"{results.kind.capitalize()} report",
+        model=printable(results.model),
+        subject=printable(results.subject),
         content=finite(content),
         thumbnails=" ".join(examples.thumbnails),
         grids=" ".join(examples.grids),
     )
+
+
+class _Examples:
+    """The photos and maps of `rows`, the most important first, until the budget is spent."""
+
+    def __init__(self, results: ResultsReader, rows: Sequence[Row], budget: int) -> None:
+        self._results, self._left = results, budget
+        self.photos: list[list[Any]] = []
+        self.thumbnails: list[str] = []
+        self.records: list[list[Any]] = []
+        self.grids: list[str] = []
+        self.numbers: dict[tuple[str, str], int] = {}
+        self.problems: list[str] = []
+        self._photo_numbers: dict[str, int] = {}
+        rows = list({_key(row): row for row in rows}.values())
+        self.wanted = len(rows)
+        allowance = 0.7 * budget / max(1, len({row["image"] for row in rows}))
+        fitting = (side for side, size in _THUMBNAIL_BYTES.items() if size <= allowance)
+        self._side = next(fitting, min(_THUMBNAIL_BYTES))
+        self._take(rows)
+
+    def _take(self, rows: Sequence[Row]) -> None:
+        with progress("Examples", len(rows), show=len(rows) > _ROWS_AT_ONCE) as advance:
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                some = rows[start : start + _ROWS_AT_ONCE]
+                for row, maps in zip(some, self._results.maps(some), strict=True):
+                    if self._left <= 0:
+                        return
+                    self._add(row, maps)
+                advance(len(some))
+
+    def _add(self, row: Row, maps: Sequence[Overlay | None]) -> None:
+        self.numbers[_key(row)] = len(self.records)
+        self._left -= _RECORD_BYTES + len(row["prompt"])
+        shown = [None if map is None else self._grid(map) for map in maps]
+        figures = [_rounded(row[name]) for name in ("presence", "peak", "area")]
+        photo = self._photo(row["image"])
+        self.records.append([photo, row["prompt"], row["labelled"], *figures, shown])
+
+    def _grid(self, map: Overlay) -> list[Any]:
+        self.grids.append(base64_text(map.cells))
+        self._left -= _RECORD_BYTES + len(self.grids[-1])
+        return [len(self.grids) - 1, map.width, map.height, _rounded(map.peak), _rounded(map.area)]
+
+    def _photo(self, name: str) -> int:
+        if name not in self._photo_numbers:
+            self._photo_numbers[name] = len(self.photos)
+            size, buffer = (0, 0), io.BytesIO()
+            try:
+                photo = self._results.photo(name)
+            except UnghostError as error:
+                self.problems.append(str(error))
+            else:
+                photo.thumbnail((self._side, self._side), Image.Resampling.BICUBIC)
+                photo.save(buffer, "webp", quality=_QUALITY, method=2)
+                size = photo.size
+            self.photos.append([name, *size])
+            self.thumbnails.append(base64_text(buffer.getvalue()))
+            self._left -= _RECORD_BYTES + len(name) + len(self.thumbnails[-1])
+        return self._photo_numbers[name]
+
+
+def _key(row: Row) -> tuple[str, str]:
+    return row["image"], row["prompt"]
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")
 
 
 def _listed(tally: Tally) -> list[int]:
@@ -78,10 +192,10 @@ def _listed(tally: Tally) -> list[int]:
     return list(map(int, np.lexsort((-seen, -wrong))[:MOST_PROMPTS]))
 
 
-def _prompts(source: Source, tally: Tally, listed: list[int]) -> Iterator[dict[str, Any]]:
+def _prompts(results: ResultsReader, tally: Tally, listed: list[int]) -> Iterator[dict[str, Any]]:
     names = list(tally.prompts)
     for number in listed:
-        removed = [word for word, _ in source.removed.get(names[number], [])]
+        removed = [word for word, _ in results.removed.get(names[number], [])]
         yield {
             "name": names[number],
             **dict(zip(COUNTS, tally.counts[number].tolist(), strict=True)),
@@ -91,32 +205,32 @@ def _prompts(source: Source, tally: Tally, listed: list[int]) -> Iterator[dict[s
         }
 
 
-def _by_rank(groups: list[Galleries]) -> Iterator[Row]:
+def _by_rank(groups: list[_Galleries]) -> Iterator[Row]:
     """Every gallery's first row before any second, so that a tight budget is shared fairly."""
     names = groups[0] if groups else ()
     ranks = zip_longest(*(galleries[name] for name in names for galleries in groups))
     return filter(None, chain.from_iterable(ranks))
 
 
-def _numbered(galleries: Galleries, examples: Examples) -> dict[str, Any]:
+def _numbered(galleries: _Galleries, examples: _Examples) -> dict[str, Any]:
     """Each gallery's full length, and its examples up to the first that did not fit."""
     numbered = {}
     for name, rows in galleries.items():
-        numbers = [*(examples.numbers.get(key(row)) for row in rows), None]
+        numbers = [*(examples.numbers.get(_key(row)) for row in rows), None]
         numbered[name] = [len(rows), numbers[: numbers.index(None)]]
     return numbered
 
 
 def _notes(
-    source: Source, content: dict[str, Any], examples: Examples, budget: int
+    results: ResultsReader, content: dict[str, Any], examples: _Examples, budget: int
 ) -> Iterator[str]:
     if content["score"] == "peak" and content["prompts"]:
         yield (
             "DAAM gives no presence, so images are ranked by the map's peak, and a prompt counts "
-            f"as seen where that reaches {content['cut']:g}. On the {source.scale} scale this says "
+            f"as seen where that reaches {content['cut']:g}. On the {results.scale} scale this says "
             "little of whether it is there: read the maps, not the counts. Equal peaks go by area."
         )
-    if source.scale == "raw":
+    if results.scale == "raw":
         yield "Raw maps are each drawn up to their own peak: compare their numbers, not colours."
     if content["totals"]["prompts"] > MOST_PROMPTS:
         yield (

@@ -5,13 +5,13 @@ Memory grows with the number of prompts, never with the number of rows.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from unghost.report.source import Row
-
+Row = dict[str, Any]
 BINS = 10
 COUNTS = ("rows", "seen", "absent", "hallucinations", "present", "misses")
 OVERALL_PER_TOP = 6

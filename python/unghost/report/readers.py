@@ -1,0 +1,298 @@
+"""A run's or an evaluation's folder, as a report reads it."""
+
+import csv
+import heapq
+import io
+import posixpath
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from PIL import Image
+
+from unghost._utils.errors import UnghostError
+from unghost._utils.plotting import base64_text
+from unghost._utils.storage import Location, Storage
+from unghost._utils.text import JSON_FILE, ROWS_FILE
+from unghost.data.datasets import Dataset, open_dataset
+from unghost.evaluation.names import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
+from unghost.report.tally import Row
+from unghost.runs import shards
+from unghost.runs.folder import Run, is_run
+
+_BATCH_ROWS, _GRIDS_AT_ONCE = 65_536, 1024
+_COLUMNS = ["image", "prompt", "presence", "peak", "area", "labelled"]
+_FACTS = ("model", "dataset", "images", "cut", "negatives", "coverage", "seed")
+_WORST_PAIRS = 50
+_PLOT = re.compile(r"(metrics|thresholds)-([a-z-]+)\.png")
+_PLOT_TITLES = {"metrics": "Metrics", "thresholds": "mIoU by threshold"}
+_SPREADSHEET_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
+
+
+class Overlay:
+    """A grid as one byte a cell, with the peak and the area that were measured on it."""
+
+    LONGEST_SIDE = 48
+
+    def __init__(self, grid: np.ndarray, peak: float, area: float, scale: str) -> None:
+        self.peak, self.area = peak, area
+        values = np.nan_to_num(grid.astype(np.float32), posinf=0).clip(0)
+        if scale == "raw" and values.any():
+            values /= values.max()
+        if max(values.shape) > self.LONGEST_SIDE:
+            height, width = (min(side, self.LONGEST_SIDE) for side in values.shape)
+            smaller = Image.fromarray(values).resize((width, height), Image.Resampling.BOX)
+            values = np.asarray(smaller)
+        self.height, self.width = values.shape
+        # The page pads with zeros, so a dark map costs nothing.
+        self.cells = (255 * values.clip(0, 1)).round().astype(np.uint8).tobytes().rstrip(b"\0")
+
+
+class ResultsReader(ABC):
+    """What a report needs from a run or an evaluation."""
+
+    kind: str
+    report_name: str
+    model: str
+    subject: str
+    """The name of the folder or the dataset."""
+    images: int
+    facts: dict[str, Any]
+    """The model and the settings, nested as they are stored."""
+    skipped: Sequence[tuple[str, str]]
+    notes: list[str]
+    method: str
+    scale: str
+    threshold: float
+    arms: list[str]
+    """A row has a map for each: "plain", "osp" or both."""
+    removed: dict[str, Any]
+    evaluation: dict[str, Any] | None = None
+
+    @abstractmethod
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Rows with at least image, prompt, presence, peak, area and labelled."""
+
+    @abstractmethod
+    def maps(self, rows: Sequence[Row]) -> list[list[Overlay | None]]:
+        """For each row, a map for each of `arms`: None if it was not kept."""
+
+    @abstractmethod
+    def photo(self, image: str) -> Image.Image:
+        """Raises UnghostError if it is gone."""
+
+
+def open_results(place: Storage, images: Location | None = None) -> ResultsReader:
+    if is_run(place):
+        return _RunReader(place, images)
+    if place.exists(JSON_FILE):
+        return _EvaluationReader(place, images)
+    raise UnghostError(
+        f"{place} holds no run and no evaluation: give the --out folder of `unghost run` or "
+        "`unghost evaluate`."
+    )
+
+
+class _RunReader(ResultsReader):
+    kind = "run"
+    # Without the underscore, pandas and pyarrow would take it for a part of the folder's table.
+    report_name = "_report.html"
+
+    def __init__(self, place: Storage, images: Location | None) -> None:
+        self._place, self._run = place, Run(place, images)
+        manifest, summary = self._run.manifest, self._run.summary
+        settings, kept = manifest["settings"], manifest["keep_maps"]
+        self.model, self.subject = manifest["model"]["name"], posixpath.basename(place.root)
+        self.images, self.removed = summary["images"], manifest.get("removed") or {}
+        self.skipped = [(each.item, each.reason) for each in self._run.skipped]
+        self.method, self.scale = settings["method"], settings["scale"]
+        self.threshold, self.arms = settings["threshold"], ["osp" if settings["osp"] else "plain"]
+        self.facts = {
+            "model": manifest["model"],
+            **settings,
+            "keep_maps": "all" if kept is None else kept,
+            "rows": summary["rows"],
+            "shards": summary["shards"],
+        }
+        self.notes = []
+        if remaining := summary["remaining"]:
+            self.notes.append(f"The run is not finished. Images still to do: {remaining:,}.")
+        if kept is not None:
+            self.notes.append(f"The run kept {kept:,} of each image's maps; other rows have none.")
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        # File by file: the dataset's own scanner reads ahead, and holds on to every footer.
+        dataset, columns = self._run.dataset, [*_COLUMNS, "shard", "map"]
+        for file in dataset.files:
+            try:
+                with dataset.filesystem.open_input_file(file) as stream:
+                    yield from pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, columns=columns)
+            except (OSError, pa.ArrowInvalid) as error:
+                raise UnghostError(
+                    f"{self._place}/{posixpath.basename(file)} cannot be read: copy it again."
+                ) from error
+
+    def maps(self, rows: Sequence[Row]) -> list[list[Overlay | None]]:
+        return [[self._map(row)] for row in rows]
+
+    def _map(self, row: Row) -> Overlay | None:
+        if row["map"] is None:
+            return None
+        # Only raw maps have a map_scale, and they are drawn up to their own peak.
+        grid = shards.read_map(self._place, row["shard"], row["map"])
+        return Overlay(grid, row["peak"], row["area"], self.scale)
+
+    def photo(self, image: str) -> Image.Image:
+        return self._run.image(image)
+
+
+class _EvaluationReader(ResultsReader):
+    kind = "evaluation"
+    report_name = "report.html"
+
+    def __init__(self, place: Storage, images: Location | None) -> None:
+        self._place, self._image_folder = place, images
+        content = place.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "an evaluation")
+        try:
+            self._describe(content)
+        except (KeyError, IndexError, TypeError) as error:
+            raise UnghostError(
+                f"{place}/{JSON_FILE} is incomplete ({error}): evaluate again."
+            ) from error
+
+    def _describe(self, content: dict[str, Any]) -> None:
+        results, first = content["results"], content["arms"][0]
+        self._source, self._has_maps = content.get("source"), self._place.exists(MAPS_FILE)
+        self.model, self.subject = content["model"], content["dataset"]
+        self.images, self.removed = content["images"]["used"], {}
+        self.skipped = [(each["item"], each["reason"]) for each in content["skipped"]]
+        self.method, self.scale = first["method"], first["scale"]
+        self.threshold = first["threshold"]
+        named = {arm["arm"] for arm in content["arms"]}
+        self.arms = [arm for arm in ("plain", "osp") if arm in named]
+        self.facts = {name: content[name] for name in _FACTS}
+        for arm in content["arms"]:
+            self.facts[f"{arm['method']}, {arm['arm']}:"] = {**arm, "arm": None, "method": None}
+        self.evaluation = {
+            "tables": _metric_tables(results),
+            "plots": _plots(self._place),
+            "worst": None if self._has_maps else _worst_pairs(self._place),
+        }
+        self.notes = [
+            "Seen, hallucinated and missed count the prompts that were drawn for each image. The "
+            "tables' hallucination rate is another measure: it compares the heat of two maps."
+            if self._has_maps
+            else f"There is no {MAPS_FILE}, and so there are no overlays: evaluate again for them."
+        ]
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The plain arm's rows. OSP changes the maps, but not the presence."""
+        for batch in self._scan([*_COLUMNS, "arm"], _BATCH_ROWS):
+            yield batch.filter(pc.equal(batch["arm"], self.arms[0]))
+
+    def maps(self, rows: Sequence[Row]) -> list[list[Overlay | None]]:
+        found: dict[tuple[str, str], dict[str, Overlay]] = {
+            (r["image"], r["prompt"]): {} for r in rows
+        }
+        images = pa.array({row["image"] for row in rows}, pa.string())
+        for batch in self._scan(None, _GRIDS_AT_ONCE):
+            for row in batch.filter(pc.is_in(batch["image"], images)).to_pylist():
+                if (arms := found.get((row["image"], row["prompt"]))) is not None:
+                    grid = np.frombuffer(row["grid"], "<f2").reshape(row["height"], row["width"])
+                    arms[row["arm"]] = Overlay(grid, row["peak"], row["area"], self.scale)
+        return [list(map(found[row["image"], row["prompt"]].get, self.arms)) for row in rows]
+
+    def photo(self, image: str) -> Image.Image:
+        if isinstance(self._dataset, str):
+            raise UnghostError(self._dataset)
+        return self._dataset.load(image).image
+
+    @cached_property
+    def _dataset(self) -> Dataset | str:
+        """Or why it cannot be opened, so that it is tried only once."""
+        if not self._source:
+            return "The evaluation's dataset did not come from a path."
+        path, format, images, split = map(self._source.get, ("path", "format", "images", "split"))
+        try:
+            folder = self._image_folder or images
+            return open_dataset(path, format=format, images=folder, split=split)
+        except UnghostError as error:
+            return str(error)
+
+    def _scan(self, columns: list[str] | None, size: int) -> Iterator[pa.RecordBatch]:
+        if not self._has_maps:
+            return
+        with self._place.open(MAPS_FILE) as stream:
+            try:
+                file = pq.ParquetFile(stream)
+                for group in range(file.num_row_groups):
+                    yield from file.iter_batches(size, [group], columns, use_threads=False)
+            except pa.ArrowInvalid as error:
+                raise UnghostError(
+                    f"{self._place}/{MAPS_FILE} is damaged: copy it again, or delete it."
+                ) from error
+
+
+def _metric_tables(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    blocks = groupby(results, itemgetter("method", "scale", "protocol"))
+    return [_table(", ".join(labels), list(arms)) for labels, arms in blocks]
+
+
+def _table(heading: str, arms: list[dict[str, Any]]) -> dict[str, Any]:
+    metrics = [
+        {
+            "title": title,
+            "lower": name in LOWER_IS_BETTER,
+            "values": [arm["metrics"].get(name) for arm in arms],
+            "changes": [(arm["change"] or {}).get(name) for arm in arms],
+        }
+        for name, title in TITLES.items()
+        if name in arms[0]["metrics"] or name in (arms[-1]["change"] or ())
+    ]
+    return {
+        "title": heading,
+        "size": f"{arms[0]['pairs']:,} pairs on {arms[0]['images']:,} images",
+        "arms": [arm["arm"] for arm in arms],
+        "metrics": metrics,
+    }
+
+
+def _plots(place: Storage) -> list[tuple[str, str]]:
+    """Each plot's description, and its PNG in base64."""
+    return [
+        (f"{_PLOT_TITLES[match[1]]}, {match[2]} protocol", base64_text(place.read(name)))
+        for name in place.names()
+        if (match := _PLOT.fullmatch(name))
+    ]
+
+
+def _worst_pairs(place: Storage) -> dict[str, Any] | None:
+    """All that an evaluation without maps can say about single images."""
+    if not place.exists(ROWS_FILE):
+        return None
+    names = ("image", "positive", "negative", "protocol", "method", "scale", "arm")
+    with place.open(ROWS_FILE) as stream:
+        rows = csv.DictReader(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""))
+        try:
+            worst = heapq.nsmallest(_WORST_PAIRS, rows, key=lambda row: float(row["auroc"]))
+            cells = [
+                [*(_SPREADSHEET_GUARD.sub("", row[n]) for n in names), f"{float(row['auroc']):.1f}"]
+                for row in worst
+            ]
+        except (csv.Error, KeyError, TypeError, ValueError) as error:
+            raise UnghostError(
+                f"{place}/{ROWS_FILE} is damaged: copy it again, or delete it."
+            ) from error
+    return {
+        "about": "Lowest paired AUROC first.",
+        "titles": [*map(str.capitalize, names), TITLES["auroc"]],
+        "rows": cells,
+    }
