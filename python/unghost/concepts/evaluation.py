@@ -120,7 +120,8 @@ def compare(
     """
     for name in options:
         checks.one_of(name, SharedOptions.__annotations__, "option")
-    base = DiscoverySettings(**({"max_concepts": _DEFAULT_CONCEPTS} | options))  # type: ignore[arg-type]
+    options.setdefault("max_concepts", _DEFAULT_CONCEPTS)
+    base = DiscoverySettings(**options)  # type: ignore[arg-type]
     choices = product(
         checks.some_of(pipelines, PIPELINES, "pipeline"),
         checks.some_of(decomposers, DECOMPOSERS, "decomposer"),

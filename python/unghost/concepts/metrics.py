@@ -61,19 +61,15 @@ class Judges:
         return 2.5 * max(0.0, float(text @ image))
 
     def bert_scores(self, words: Sequence[Sequence[str]], labels: Sequence[str]) -> list[float]:
-        return (
-            self._bert.f1([" ".join(each[:_JUDGED_WORDS]) for each in words], labels)
-            if words
-            else []
-        )
+        return self._bert.f1([" ".join(each[:_JUDGED_WORDS]) for each in words], labels)
 
 
 def concept_curves(model: LVLM, residual: Tensor, vectors: Tensor) -> Tensor:
     """C-Deletion and C-Insertion (Section 5.3 of the paper): [2, rank, fraction].
 
-    A value is the probability of the residual's likeliest token.
-    Each of the residual's nearest concepts stands in for it, at its length. The concept's
-    coordinates are then zeroed, or put in, from the largest gradient of that token's logit down.
+    A value is the probability of the residual's likeliest token. Each of the residual's nearest
+    concepts stands in for it, at its length. The concept's coordinates are then zeroed, or put
+    in, from the largest gradient of that token's logit down.
     """
     with torch.inference_mode(False), torch.enable_grad():
         residual, vectors = residual.clone(), vectors.clone()

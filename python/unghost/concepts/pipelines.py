@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -84,14 +85,8 @@ def plan_bags(
     crops, numbers = list(distinct.values()), {original: i for i, original in enumerate(originals)}
     spread = sorted(crops, key=lambda crop: crop.digest)
     for concept, plan in plans.items():
-        for crop in spread:
-            if len(plan.spare) == _SPARES:
-                break
-            if (
-                numbers[crop.original] not in members[concept]
-                and (concept, crop.digest) not in filed
-            ):
-                plan.spare.append(crop)
+        others = (crop for crop in spread if numbers[crop.original] not in members[concept])
+        plan.spare += islice((c for c in others if (concept, c.digest) not in filed), _SPARES)
     return crops, plans
 
 

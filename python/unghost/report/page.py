@@ -227,8 +227,9 @@ def _notes(
     if content["score"] == "peak" and content["prompts"]:
         yield (
             "DAAM gives no presence, so images are ranked by the map's peak, and a prompt counts "
-            f"as seen where that reaches {content['cut']:g}. On the {results.scale} scale this says "
-            "little of whether it is there: read the maps, not the counts. Equal peaks go by area."
+            f"as seen where that reaches {content['cut']:g}. On the {results.scale} scale this "
+            "says little of whether it is there: read the maps, not the counts. Equal peaks go by "
+            "area."
         )
     if results.scale == "raw":
         yield "Raw maps are each drawn up to their own peak: compare their numbers, not colours."
