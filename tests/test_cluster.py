@@ -20,9 +20,8 @@ import ray
 import psutil  # Ray brings its own copy
 
 from unghost import UnghostError, UnghostWarning
-from unghost._utils.cluster import Pool, check, crew, spread
-from unghost._utils.cluster.connection import connected
-from unghost._utils.cluster.seats import Seat, plan_seats
+from unghost._utils import cluster
+from unghost._utils.cluster import Pool, check, connected, placements, spread
 
 # Workers cannot import this file, so what they run is nested, and travels by value.
 
@@ -53,10 +52,10 @@ def test_both_nodes_work_and_a_killed_actor_loses_nothing(ray_cluster, tmp_path,
         return work
 
     taken, results = [], []
-    with Pool(start, ray=ray_cluster.address) as team:
+    with Pool(start, ray=ray_cluster.address) as pool:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            for result in team.map(taken.append(n) or n for n in range(30)):
+            for result in pool.map(taken.append(n) or n for n in range(30)):
                 assert len(taken) <= len(results) + 7
                 results.append(result)
         assert [str(w.message) for w in caught if w.category is UnghostWarning] == [
@@ -66,9 +65,9 @@ def test_both_nodes_work_and_a_killed_actor_loses_nothing(ray_cluster, tmp_path,
         assert [square for square, _, _ in results] == [n * n for n in range(30)]
         assert {threads for _, _, threads in results} == {"1"}
         while len({node for _, node, _ in results}) < 2:
-            results += team.map([1, 2], ordered=False)
+            results += pool.map([1, 2], ordered=False)
         with pytest.raises(UnghostError) as raised:
-            list(team.map(["bad"]))
+            list(pool.map(["bad"]))
     assert (type(raised.value), str(raised.value)) == (UnghostError, "Bad task: mend it.")
     assert len(list(tmp_path.glob("load-*"))) <= 3
     assert capfd.readouterr().out == ""
@@ -103,10 +102,26 @@ def test_a_node_lost_with_a_task_in_hand_loses_nothing(ray_cluster, tmp_path):
     assert sorted(results) == sent
 
 
+@pytest.mark.slow
+def test_a_node_lost_while_idle_loses_nothing(ray_cluster):
+    def start():
+        return lambda _: (ray.get_runtime_context().get_node_id(), os.getpid())
+
+    with ray_cluster.lose_worker() as lose, Pool(start, ray=ray_cluster.address) as pool:
+        while len(pids := dict(pool.map(range(2)))) < 2:
+            pass
+        head = ray.get_runtime_context().get_node_id()
+        (doomed,) = (psutil.Process(pid) for node, pid in pids.items() if node != head)
+        lose()
+        doomed.wait(60)
+        assert list(pool.map(range(4))) == [(head, pids[head])] * 4
+
+
 def test_a_task_that_kills_every_worker_is_an_error(ray_cluster, monkeypatch):
-    monkeypatch.setattr(crew, "ATTEMPTS", 2)
-    with pytest.raises(UnghostError, match="same task killed 2"):
-        list(spread(lambda: os._exit, [1], ray=ray_cluster.address))
+    monkeypatch.setattr(cluster, "_ATTEMPTS", 2)
+    with pytest.raises(UnghostError, match="2 Ray workers died on the same task"):
+        # With one worker, the second death shows that Ray restarted it.
+        list(spread(lambda: os._exit, [1], ray=ray_cluster.address, workers=1))
 
 
 def test_a_start_that_fails_is_an_error(ray_cluster, monkeypatch):
@@ -119,8 +134,15 @@ def test_a_start_that_fails_is_an_error(ray_cluster, monkeypatch):
     lock = threading.Lock()
     with pytest.raises(UnghostError, match="cannot be pickled"):
         list(spread(lambda: lock, [1], **options))
-    monkeypatch.setattr(crew, "ATTEMPTS", 1)
-    with pytest.raises(UnghostError, match="while starting"):
+
+    class Unloadable:
+        def __reduce__(self):
+            return __import__, ("not_on_this_node",)
+
+    with pytest.raises(UnghostError, match=r"^A Ray worker cannot start .*not_on_this_node.*$"):
+        list(spread(Unloadable(), [1], **options))
+    monkeypatch.setattr(cluster, "_ATTEMPTS", 1)
+    with pytest.raises(UnghostError, match="while loading the model"):
         list(spread(lambda: os._exit(1), [1], **options))
 
 
@@ -140,7 +162,7 @@ def test_the_callers_connection_is_kept_and_closing_kills_the_actors(ray_cluster
 
         everything = ray.util.placement_group([{"CPU": 1}] * 2)
         assert everything.wait(60)
-        monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(cluster, "_PATIENCE_SECONDS", 0.5)
         with pytest.raises(UnghostError, match="no room for a worker"):
             list(spread(start, [1], ray=True))
         ray.util.remove_placement_group(everything)
@@ -210,7 +232,7 @@ NODES = {"head": {}, "small": {"CPU": 2.0}, "big": {"CPU": 8.0, "GPU": 2.0}}
 
 
 @pytest.mark.parametrize(
-    ("workers", "device", "seats"),
+    ("workers", "device", "expected"),
     [
         (None, None, [("big", 4, 1)] * 2),
         (1, "cuda", [("big", 8, 1)]),
@@ -218,22 +240,22 @@ NODES = {"head": {}, "small": {"CPU": 2.0}, "big": {"CPU": 8.0, "GPU": 2.0}}
         (3, "cpu", [("big", 4, 0), ("small", 2, 0), ("big", 4, 0)]),
     ],
 )
-def test_seats(workers, device, seats):
-    assert plan_seats(NODES, workers, device) == [Seat(*seat) for seat in seats]
+def test_placements(workers, device, expected):
+    assert placements(NODES, workers, device) == expected
 
 
-def test_seats_that_do_not_exist():
+def test_placements_that_do_not_exist():
     with pytest.raises(UnghostError, match="needs a GPU and it has 2"):
-        plan_seats(NODES, 3, None)
+        placements(NODES, 3, None)
     with pytest.raises(UnghostError, match="no GPU"):
-        plan_seats({"small": NODES["small"]}, None, "cuda")
+        placements({"small": NODES["small"]}, None, "cuda")
 
 
 def test_nothing_else_imports_ray():
-    root = Path(crew.__file__).parents[1]
+    root = Path(cluster.__file__).parents[1]
     importers = {
-        path.relative_to(root).parts[0]
+        path.relative_to(root).as_posix()
         for path in root.rglob("*.py")
         if re.search(r"^\s*(import|from) ray\b", path.read_text("utf-8"), re.MULTILINE)
     }
-    assert importers == {"_cluster"}
+    assert importers == {"_utils/cluster.py"}

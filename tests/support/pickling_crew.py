@@ -16,7 +16,7 @@ def _sent(value):
     return cloudpickle.loads(cloudpickle.dumps(value))
 
 
-class PicklingCrew(nullcontext):
+class PicklingPool(nullcontext):
     def __init__(self, start, **_):
         super().__init__(self)
         self._start, self._work = start, None
@@ -33,8 +33,8 @@ class NoCluster:
     address = "127.0.0.1:1"
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(cluster, "Pool", PicklingCrew)
-        monkeypatch.setattr(_errands, "Pool", PicklingCrew)
+        monkeypatch.setattr(cluster, "Pool", PicklingPool)
+        monkeypatch.setattr(_errands, "Pool", PicklingPool)
 
     def lose_worker(self):
         return nullcontext(lambda: None)

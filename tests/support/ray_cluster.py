@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from unghost._utils.cluster.connection import on_loopback
+from unghost._utils.cluster import on_loopback
 
 NODE = {
     "num_cpus": 1,
