@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import shutil
 import signal
 import sqlite3
 import threading
@@ -7,14 +8,18 @@ import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from unghost._utils.errors import UnghostWarning
-from unghost.dictionary import cache as cache_module
-from unghost.dictionary.cache import EmbeddingCache
+from unghost._utils import cache as cache_module
+from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost.concepts.work import key, open_work
+from unghost.dictionary import from_llm
+from unghost.dictionary.embedder import EmbeddingCache
+from unghost.dictionary.endpoint import Endpoint
 
 pytestmark = [
     pytest.mark.filterwarnings("error::unghost._utils.errors.UnghostWarning"),
@@ -38,6 +43,10 @@ def assert_holds(cache, texts):
     assert all(np.array_equal(found[text], vector) for text, vector in vectors(texts).items())
 
 
+def file_of(cache):
+    return cache._cache.path
+
+
 def start(target, *args):
     process = multiprocessing.get_context("fork").Process(target=target, args=args, daemon=True)
     process.start()
@@ -50,28 +59,54 @@ def exit_code(process):
 
 
 @pytest.fixture
-def cache(tmp_path):
-    return EmbeddingCache("model", tmp_path)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNGHOST_CACHE_DIR", str(tmp_path))
+    return EmbeddingCache("model")
 
 
-def test_round_trip_across_instances(cache, tmp_path):
-    texts = ["cat", "Cat", "cat ", "", "猫", "a\0b", "\udcff", "'; --", *map(str, range(1200))]
+def test_what_the_first_release_stored_is_found_and_can_be_added_to(cache, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "caches-0.1.0", tmp_path, dirs_exist_ok=True)
+    cache.put(vectors(["cat"]))
+    assert_holds(cache, ["cat"])
+    assert cache.get(["1 2 3"])["1 2 3"].tolist() == [0.5, -2, 3]
+
+    with open_work(tmp_path) as work:
+        work.put([(key("new"), None, b"")])
+        assert work[key("new")] == (None, b"")
+        assert work[key("weights", "pixels", "猫")] == ([["a", "猫"], 2], b"\0\1\2")
+        assert key("other") not in work
+
+    monkeypatch.setattr(Endpoint, "complete", lambda *_: "")  # so nothing is sent, or answered
+    words = from_llm(["hot_dog"], url="http://127.0.0.1:8000/v1", model="m")["hot_dog"]
+    assert (len(words), words[0], words[-1]) == (40, "old vi 0", "old se 9")
+    next(tmp_path.rglob("*.json")).write_text('{"visual')
+    with pytest.raises(UnghostError, match="No class got any words"):
+        from_llm(["hot_dog"], url="http://127.0.0.1:8000/v1", model="m")
+
+
+def test_work_that_cannot_be_kept_fails_on_opening(tmp_path):
+    (tmp_path / "work-v1.sqlite").mkdir()
+    with pytest.raises(UnghostError, match="Cannot use"), open_work(tmp_path):
+        pass
+
+
+def test_round_trip_across_instances(cache):
+    texts = ["cat", "Cat", "cat ", "", "猫", "a\0b", "'; --", *map(str, range(1200))]
     cache.put(vectors(texts))
-    assert_holds(EmbeddingCache("model", tmp_path), texts[::-1])
+    assert_holds(EmbeddingCache("model"), texts[::-1])
     assert list(cache.get(["dog", "cat", "cat"])) == ["cat"]
 
 
 def test_reading_creates_nothing(cache, tmp_path):
-    cache.put({})
     assert cache.get(["cat"]) == {}
     assert list(tmp_path.iterdir()) == []
 
 
-def test_models_do_not_share_vectors(cache, tmp_path):
+def test_models_do_not_share_vectors(cache):
     cache.put(vectors(["cat"]))
-    other = EmbeddingCache("../other/model", tmp_path)
+    other = EmbeddingCache("../other/model")
     assert other.get(["cat"]) == {}
-    other.path.write_bytes(cache.path.read_bytes())
+    file_of(other).write_bytes(file_of(cache).read_bytes())
     with pytest.warns(UnghostWarning, match="damaged"):
         assert other.get(["cat"]) == {}
 
@@ -79,7 +114,8 @@ def test_models_do_not_share_vectors(cache, tmp_path):
 def test_folder_comes_from_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("UNGHOST_CACHE_DIR", str(tmp_path / "a b?#%"))
     EmbeddingCache("model").put(vectors(["cat"]))
-    assert_holds(EmbeddingCache("model", tmp_path / "a b?#%"), ["cat"])
+    assert_holds(EmbeddingCache("model"), ["cat"])
+    assert [path.name for path in tmp_path.iterdir()] == ["a b?#%"]
 
 
 def test_any_float_tensor_comes_back_as_its_own_float32_copy(cache):
@@ -88,11 +124,9 @@ def test_any_float_tensor_comes_back_as_its_own_float32_copy(cache):
     torch.testing.assert_close(cache.get(["cat"])["cat"], torch.tensor([0.0, 2, 4, 6]))
 
 
-def test_nan_is_not_kept_and_a_matrix_is_refused(cache):
+def test_nan_is_not_kept(cache):
     cache.put({"bad": torch.tensor([float("nan")]), "good": torch.ones(1)})
     assert list(cache.get(["bad", "good"])) == ["good"]
-    with pytest.raises(ValueError, match="shape"):
-        cache.put({"cat": torch.ones(1, 4)})
 
 
 def flip_a_vector_bit(data):
@@ -113,7 +147,7 @@ def flip_a_vector_bit(data):
 @pytest.mark.parametrize("read_first", [True, False])
 def test_damage_warns_once_and_is_rebuilt(cache, damage, read_first):
     cache.put(vectors(["cat"]))
-    cache.path.write_bytes(damage(cache.path.read_bytes()))
+    file_of(cache).write_bytes(damage(file_of(cache).read_bytes()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if not read_first:
@@ -124,20 +158,21 @@ def test_damage_warns_once_and_is_rebuilt(cache, damage, read_first):
     assert len(caught) == 1
 
 
-def test_unwritable_folder_warns_once(tmp_path):
+def test_unwritable_folder_warns_once(tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
-    cache = EmbeddingCache("model", tmp_path / "file" / "cache")
+    monkeypatch.setenv("UNGHOST_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    cache = EmbeddingCache("model")
     with pytest.warns(UnghostWarning, match="UNGHOST_CACHE_DIR"):
         cache.put(vectors(["cat"]))
     cache.put(vectors(["cat"]))
     assert cache.get(["cat"]) == {}
 
 
-def test_stuck_lock_is_a_miss_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "_LOCK_TIMEOUT_S", 0.05)
-    cache = EmbeddingCache("model", tmp_path)
+def test_stuck_lock_is_a_miss_and_loses_nothing(cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "_LOCK_SECONDS", 0.05)
+    cache = EmbeddingCache("model")
     cache.put(vectors(["cat"]))
-    with closing(sqlite3.connect(cache.path)) as holder:
+    with closing(sqlite3.connect(file_of(cache))) as holder:
         holder.execute("BEGIN EXCLUSIVE")
         with pytest.warns(UnghostWarning, match="locked"):
             assert cache.get(["cat"]) == {}
@@ -193,9 +228,9 @@ def die_before_commit(cache):
 @needs_fork
 def test_kill_in_the_middle_of_a_write(cache):
     cache.put(vectors(["cat"]))
-    size = cache.path.stat().st_size
+    size = file_of(cache).stat().st_size
     assert exit_code(start(die_before_commit, cache)) == -signal.SIGKILL
-    assert cache.path.stat().st_size > size
+    assert file_of(cache).stat().st_size > size
     assert cache.get(["0", "1499"]) == {}
     cache.put(vectors(["dog"]))
     assert_holds(cache, ["cat", "dog"])

@@ -1,6 +1,8 @@
 import json
+import logging
 import re
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -13,10 +15,10 @@ import pytest
 from unghost import UnghostError, UnghostWarning
 from unghost.dictionary import from_llm, load
 from unghost.dictionary.answers import CONFUSERS, SIZES
-from unghost.dictionary.credentials import Credentials
-from unghost.dictionary.endpoint import Endpoint
+from unghost.dictionary.endpoint import Credentials
 
 KEY = "sk-Test/0123456789"
+TRIES = 13
 GROUPS = {group: [f"{group[:2]} {n}" for n in range(size)] for group, size in SIZES.items()}
 
 
@@ -56,7 +58,7 @@ def server(tmp_path, monkeypatch):
         served.url = f"http://127.0.0.1:{served.server_port}/v1"
         defaults = {"url": served.url, "model": "m", "concurrency": 1}
         served.ask = lambda *classes, **options: from_llm(classes, **defaults | options)
-        monkeypatch.setattr(Endpoint, "_pause", lambda self, s: served.waits.append(s))
+        monkeypatch.setattr(time, "sleep", served.waits.append)
         threading.Thread(target=served.serve_forever, args=(0.005,), daemon=True).start()
         yield served
         served.shutdown()
@@ -71,6 +73,14 @@ def test_a_dictionary_with_its_groups_and_provenance(server, tmp_path):
     assert saved["entries"] == {"hot_dog": GROUPS}
     assert (saved["strategy"], saved["provenance"]["model"]) == ("llm", "m")
     assert load(tmp_path / "d.json").provenance["model_written"] is True
+
+
+def test_content_in_parts_or_none(server):
+    parts = [{"type": "reasoning"}, {"type": "text", "text": json.dumps(GROUPS)}]
+    choices = [[], [{"message": {"content": None}}], [{"message": {"content": parts}}]]
+    server.script["cat"] = [(200, {}, json.dumps({"choices": each})) for each in choices]
+    assert len(server.ask("cat")["cat"]) == 40
+    assert len(server.requests) == 3
 
 
 def test_requests_overlap_and_the_order_is_kept(server):
@@ -90,7 +100,7 @@ def test_a_short_answer_is_topped_up(server):
 
 @pytest.mark.parametrize(
     "replies",
-    [[says("No.")] * 3, [(500, {}, "")] * 7, [(400, {}, '{"code": "content_filter"}')]],
+    [[says("No.")] * 3, [(500, {}, "")] * TRIES, [(400, {}, '{"code": "content_filter"}')]],
 )
 def test_a_failed_target_is_reported_and_asked_again_later(server, replies):
     server.script["cat"] = list(replies)
@@ -109,9 +119,10 @@ def test_a_stopped_job_resumes(server, tmp_path):
     assert [request.name for request in server.requests] == ["cat", "dog", "dog"]
     server.ask("cat", model="another")
     assert len(server.requests) == 4
-    for file in (tmp_path / "cache").rglob("*.json"):
-        file.write_text('{"visual')
-    assert len(server.ask("cat")["cat"]) == 40
+    for file in (tmp_path / "cache").rglob("*.sqlite"):
+        file.write_bytes(file.read_bytes().replace(b"vi 0", b"vi x"))
+    with pytest.warns(UnghostWarning, match="damaged"):
+        assert server.ask("cat")["cat"][0] == "vi 0"
 
 
 def test_an_unwritable_cache_only_warns(server, tmp_path):
@@ -127,26 +138,83 @@ def test_back_off_grows_and_honours_retry_after(server):
         (200, {"Content-Length": 999}, '{"choi'),
         (200, {}, '{"error": {"message": "busy"}}'),
         (429, {"Retry-After": "90"}, ""),
-        (429, {"Retry-After": formatdate(time.time() + 300, usegmt=True)}, ""),
+        (429, {"Retry-After": formatdate(time.time() + 100, usegmt=True)}, ""),
     ]
     server.ask("cat")
-    assert all(2**n <= wait <= 1.25 * 2**n for n, wait in enumerate(server.waits[:4]))
-    assert server.waits[4:] == [90, pytest.approx(300, abs=30)]
+    assert all(0.75 * 2**n <= 2 * wait <= 2**n for n, wait in enumerate(server.waits[:4]))
+    assert server.waits[4:] == [90, pytest.approx(100, abs=30)]
 
 
 def test_a_silent_server_times_out(server):
     release = threading.Event()
-    server.script["cat"] = [lambda: release.wait(10) and None] * 7
+    server.script["cat"] = [lambda: release.wait(10) and None] * TRIES
     with pytest.raises(UnghostError, match=r"time-out of 0\.02 s"):
         server.ask("cat", timeout=0.02)
     release.set()
 
 
+def test_an_endless_reply_is_refused(server):
+    server.script["cat"] = [(200, {}, " " * (4 * 2**20 + 1))]
+    with pytest.raises(UnghostError, match="more than a chat reply"):
+        server.ask("cat")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (
+            429,
+            {"error": {"message": "See billing.", "code": "insufficient_quota"}},
+            "quota is used",
+        ),
+        (
+            400,
+            [{"error": {"message": "API key not valid. Please pass a valid API key."}}],
+            "the key",
+        ),
+    ],
+)
+def test_a_spent_or_wrong_key_stops_the_job_at_once(server, status, body, message):
+    server.script["cat"] = [(status, {}, json.dumps(body))]
+    with pytest.raises(UnghostError, match=message):
+        server.ask("cat", "dog")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("ours", ["", KEY])
+def test_what_was_set_for_openai_is_not_sent(server, monkeypatch, ours):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "theirs")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: theirs\nX-Key: theirs")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url + "/theirs")
+    monkeypatch.setenv("UNGHOST_API_KEY", ours)
+    server.ask("cat")
+    (request,) = server.requests
+    assert "theirs" not in f"{request.path} {request.headers}"
+    assert request.headers["Authorization"] == (f"Bearer {KEY}" if ours else None)
+
+
+def test_a_server_on_this_machine_is_not_reached_through_a_proxy(server, monkeypatch):
+    address = f"127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", address)
+    monkeypatch.setenv("https_proxy", address)
+    server.ask("cat")
+    assert server.requests[0].path == "/v1/chat/completions"  # a proxy gets the whole URL
+    assert Credentials("https://llm.invalid", None).proxy() == f"http://{address}"  # only parses
+
+
+def test_a_missing_extra_is_named(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with pytest.raises(UnghostError, match=r"\[llm\]"):
+        server.ask("cat")
+
+
 def test_a_server_that_stays_down_stops_the_job(server):
-    server.script = {name: [(502, {}, "")] * 7 for name in "abcde"}
+    server.script = {name: [(502, {}, "")] * TRIES for name in "abcde"}
     with pytest.raises(UnghostError, match="keeps failing"):
         server.ask(*"abcde")
-    assert len(server.requests) == 21
+    assert len(server.requests) == 3 * TRIES
 
 
 def test_a_closed_port_fails_at_once(server):
@@ -165,7 +233,7 @@ def test_a_closed_port_fails_at_once(server):
         (404, {}, "HTTP 404: bad <hidden>.*model's name"),
         (302, {"Location": "/elsewhere"}, "redirects"),
         (307, {"Location": "/elsewhere"}, "redirects"),
-        (429, {"Retry-After": "86400"}, "wait of 86400 s"),
+        (429, {"Retry-After": "86400"}, "asks for a long wait"),
         (200, {}, "not reply with a chat completion"),
     ],
 )
@@ -179,18 +247,22 @@ def test_errors_that_are_not_retried(server, status, headers, message, concurren
 
 
 @pytest.mark.parametrize("place", ["variable", "query"])
-def test_an_echoed_key_is_kept_nowhere(server, tmp_path, monkeypatch, capsys, place):
+def test_an_echoed_key_is_kept_nowhere(server, tmp_path, monkeypatch, capsys, caplog, place):
+    caplog.set_level(logging.DEBUG)
     key = "sk-abc0123456789"
     monkeypatch.setenv("UNGHOST_API_KEY", key if place == "variable" else "")
     server.script["cat"] = [says(GROUPS | {CONFUSERS: [key, *GROUPS[CONFUSERS]]})]
-    server.script["dog"] = [(500, {}, "x" * 190 + key)] * 7
+    server.script["dog"] = [(500, {}, "x" * 190 + key)] * TRIES
     with pytest.warns(UnghostWarning) as warned:
         words = server.ask("cat", "dog", url=server.url + f"?key={key}" * (place == "query"))
     words.save(tmp_path / "d.json")
-    files = [f"{path} {path.read_text()}" for path in tmp_path.rglob("*.json")]
+    files = [f"{path} {path.read_bytes()}" for path in tmp_path.rglob("*.*")]
     assert len(files) == 2
-    assert "sk-abc" not in str([files, capsys.readouterr(), [w.message for w in warned]])
+    assert "sk-abc" not in str(
+        [files, capsys.readouterr(), caplog.text, [w.message for w in warned]]
+    )
     assert ("Authorization" in server.requests[0].headers) == (place == "variable")
+    assert server.requests[0].path.endswith(f"/completions?key={key}") == (place == "query")
 
 
 def test_bad_options_do_not_quote_the_key(server, monkeypatch):

@@ -205,7 +205,7 @@ def _kernels_on(backend: str, device: str) -> Iterator[Finding]:
 
 
 def _cache() -> Iterator[Finding]:
-    from unghost.dictionary.cache import default_folder
+    from unghost._utils.cache import default_folder
 
     folder = default_folder().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))

@@ -2,18 +2,17 @@
 
 import json
 import os
-import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from unghost._utils.cache import Store, default_folder
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, is_url, make_folder
-from unghost.dictionary.cache import default_folder
 
 FILE = "work-v1.sqlite"
 
@@ -24,26 +23,22 @@ def key(*causes: object) -> bytes:
 
 
 class Work:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        connection.execute(
-            "CREATE TABLE IF NOT EXISTS results (key BLOB PRIMARY KEY, facts TEXT, data BLOB)"
-        )
+    """Later stages read what earlier ones stored, so trouble with the disk is an error."""
+
+    def __init__(self, folder: Path) -> None:
+        self._store = Store(folder / FILE, "results", ("key", "facts", "data"), patience=60)
+        self._store.put([])  # to fail before the work, not after its first batch
 
     def __contains__(self, key: bytes) -> bool:
-        query = "SELECT 1 FROM results WHERE key = ?"
-        return self._connection.execute(query, (key,)).fetchone() is not None
+        return bool(self._store.get([key]))
 
     def __getitem__(self, key: bytes) -> tuple[Any, bytes]:
-        query = "SELECT facts, data FROM results WHERE key = ?"
-        facts, data = self._connection.execute(query, (key,)).fetchone()
+        facts, data = self._store.get([key])[key]
         return json.loads(facts), data
 
     def put(self, results: Iterable[tuple[bytes, object, bytes]]) -> None:
         """All of them or none."""
-        rows = [(key, json.dumps(facts), data) for key, facts, data in results]
-        with self._connection:
-            self._connection.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", rows)
+        self._store.put([(key, json.dumps(facts), data) for key, facts, data in results])
 
 
 def work_folder_for(out: Storage) -> Path:
@@ -60,15 +55,5 @@ def require_local(folder: str | os.PathLike[str] | None) -> None:
 def open_work(folder: str | os.PathLike[str] | None) -> Iterator[Work]:
     """Without a folder, the results last only as long as the block."""
     require_local(folder)
-    with ExitStack() as stack:
-        if folder is None:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-        path = make_folder(folder) / FILE
-        try:
-            yield Work(stack.enter_context(closing(sqlite3.connect(path, timeout=60))))
-        except sqlite3.OperationalError as error:
-            raise UnghostError(
-                f"Cannot use {path} ({error}): make room or check its permissions, then run again."
-            ) from error
-        except sqlite3.DatabaseError as error:
-            raise UnghostError(f"{path} is damaged ({error}): delete it and run again.") from error
+    with tempfile.TemporaryDirectory() if folder is None else nullcontext(folder) as place:
+        yield Work(make_folder(place))

@@ -4,9 +4,8 @@ from unghost.dictionary.classes import from_classes
 from unghost.dictionary.distractors import DictionaryLike as DictionaryLike
 from unghost.dictionary.distractors import Distractors as Distractors
 from unghost.dictionary.distractors import as_distractors as as_distractors
-from unghost.dictionary.llm import from_llm
+from unghost.dictionary.llm import from_llm, from_local_model
 from unghost.dictionary.loading import load
-from unghost.dictionary.local import from_local_model
 from unghost.dictionary.mapping import Dictionary
 from unghost.dictionary.mapping import from_json as from_json
 from unghost.dictionary.mapping import to_json as to_json

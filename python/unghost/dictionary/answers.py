@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from unghost._utils.errors import UnghostError
+
 # The groups and their sizes are those of Bilgiç et al. (2026), Section 4.5.
 CONFUSERS, CONTEXT, HIERARCHY = "visual_confusers", "co_occurring_context", "semantic_hierarchy"
 SIZES = {CONFUSERS: 15, CONTEXT: 15, HIERARCHY: 10}
@@ -28,6 +30,10 @@ _ARTICLE = re.compile(r"(?:an?|the) ")
 _TERM = re.compile(r"[^\W_]+(?:[ '-][^\W_]+){0,2}")
 _LONGEST = 40
 _SENTENCE_WORDS = re.compile(r"\b(?:is|are|was|it|they|this|these|that|you|etc|sure|none)\b")
+
+
+class NoAnswerError(UnghostError):
+    """One target went unanswered, and the others may fare better."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,37 @@
 """Text to unit embeddings, through memory, then the disk cache, then the text tower."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from unghost._utils.cache import Cache
 from unghost._utils.errors import UnghostWarning
 from unghost._utils.loops import progress
-from unghost.dictionary.cache import EmbeddingCache
 from unghost.models.vit.encoder import DualEncoder, Tokens
 
 _BATCH = 16
 _MOST_IN_MEMORY = 20_000
+
+
+class EmbeddingCache:
+    """The embeddings of texts under one model, which `fingerprint` identifies."""
+
+    def __init__(self, fingerprint: str) -> None:
+        self._cache = Cache("embeddings", fingerprint, ("text", "vector"))
+
+    def get(self, keys: Sequence[str]) -> dict[str, Tensor]:
+        return {
+            key: torch.from_numpy(np.frombuffer(blob, "<f4").astype(np.float32))
+            for key, blob in self._cache.get(keys).items()
+        }
+
+    def put(self, vectors: Mapping[str, Tensor]) -> None:
+        """One with NaN or infinity is left out, so that it cannot stick."""
+        arrays = {key: v.detach().cpu().float().numpy().astype("<f4") for key, v in vectors.items()}
+        self._cache.put({key: a.tobytes() for key, a in arrays.items() if np.isfinite(a).all()})
 
 
 class TextEmbedder:

@@ -1,28 +1,44 @@
-"""The strategy that asks a language model behind an OpenAI-compatible URL."""
+"""The two strategies that ask a language model: a served one, or one on this machine."""
 
-from collections.abc import Iterable
-from contextlib import closing
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from multiprocessing.pool import ThreadPool
 from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from unghost._utils import checks
-from unghost._utils.errors import UnghostError
+from unghost._utils.cache import Cache, digest
+from unghost._utils.errors import UnghostError, import_extra
+from unghost._utils.loops import progress
+from unghost.data import wordnet
+from unghost.data.labels import readable
 from unghost.dictionary.answers import (
     CONFUSERS,
     CONTEXT,
     HIERARCHY,
     SIZES,
     Collected,
+    NoAnswerError,
     Target,
     json_groups,
+    listed_items,
 )
-from unghost.dictionary.asking import ask_about_all
-from unghost.dictionary.credentials import Credentials
-from unghost.dictionary.endpoint import Endpoint
-from unghost.dictionary.mapping import Dictionary
-from unghost.dictionary.names import as_classes
+from unghost.dictionary.mapping import Dictionary, assemble
+from unghost.dictionary.names import as_classes, report_missing
+from unghost.dictionary.neighbours import lemmas
+
+if TYPE_CHECKING:
+    import torch
+
+    from unghost.dictionary.endpoint import Endpoint
+    from unghost.models.auxiliary.chat import ChatModel
 
 # The three groups and their sizes follow Bilgiç et al. (2026), Appendix H; the wording is ours.
-_QUESTION = """\
+_JSON_QUESTION = """\
 An image model must locate "{name}"{gloss} in photographs without being misled by other things. \
 Name those other things, as one JSON object with three lists of strings:
 
@@ -35,6 +51,18 @@ Write each item as a concrete English noun of one or two words. Use no item twic
 _AGAIN = "\n\nAn earlier reply had only {lacking} that kept these rules."
 _TAKEN = " These are taken, so choose others: {words}."
 _LONGEST_TIMEOUT_S = 86_400
+
+# Small models cannot write the JSON, but they can continue one list that has been begun for them.
+# A step is a group, the size to fill it to, and what to list.
+_STEPS = (
+    (HIERARCHY, SIZES[HIERARCHY] // 2, "general categories that a {} belongs to"),
+    (HIERARCHY, SIZES[HIERARCHY], "specific types of {}"),
+    (CONFUSERS, SIZES[CONFUSERS], "other things that look like a {}"),
+    (CONTEXT, SIZES[CONTEXT], "objects and places that are often seen near a {}"),
+)
+_LIST_QUESTION = "{gloss}List {count} {what}. Give only their names, one or two words each."
+_OPENING = "Here are the names of {count} {what}:\n\n"
+_TOKENS_PER_ITEM = 8
 
 
 def from_llm(
@@ -69,11 +97,14 @@ def from_llm(
         raise UnghostError("The model must be its name on the server, such as 'gpt-oss-120b'.")
     if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT_S:
         raise UnghostError(f"timeout must be seconds, above 0 and up to a day, not {timeout!r}.")
+    import_extra("openai", "llm")
+    from unghost.dictionary.endpoint import Credentials, Endpoint
+
     credentials = Credentials(url, api_key_env)
     with closing(Endpoint(credentials, model, float(timeout))) as endpoint:
-        return ask_about_all(
+        return _ask_about_all(
             labels,
-            lambda target: _ask(endpoint, target, attempts),
+            lambda target: _ask_served(endpoint, target, attempts),
             strategy="llm",
             provenance={"model": model, "server": credentials.server},
             source=f"{credentials.identity} {model}",
@@ -81,8 +112,8 @@ def from_llm(
         )
 
 
-def _ask(endpoint: Endpoint, target: Target, attempts: int) -> Collected:
-    question = _QUESTION.format(
+def _ask_served(endpoint: "Endpoint", target: Target, attempts: int) -> Collected:
+    question = _JSON_QUESTION.format(
         name=target.name,
         gloss=f" ({target.gloss})" if target.gloss else "",
         confusers=CONFUSERS,
@@ -100,3 +131,156 @@ def _ask(endpoint: Endpoint, target: Target, attempts: int) -> Collected:
         taken = ", ".join(word for group in words.groups.values() for word in group)
         feedback = _AGAIN.format(lacking=lacking) + (_TAKEN.format(words=taken) if taken else "")
     return words
+
+
+def from_local_model(
+    classes: Iterable[str],
+    *,
+    model: str | os.PathLike[str],
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype" = "float32",
+    allow_pickle: bool = False,
+    attempts: int = 6,
+) -> Dictionary:
+    """Ask a local chat model for the three groups of `from_llm`, with the same checks and cache.
+
+    Args:
+        classes: Names or WordNet ids.
+        model: A hub name or a folder. Its own code is never run.
+        device: By default, the best available.
+        dtype: float32, float16 or bfloat16.
+        allow_pickle: Accept weights that are not safetensors.
+        attempts: The most answers to ask for, per list, to fill it.
+    """
+    from unghost.models.auxiliary.chat import ChatModel
+
+    labels = as_classes(classes)
+    attempts = checks.whole_number(attempts, "attempts")
+    name = os.path.expanduser(model)
+    chat = ChatModel(name, device=device, dtype=dtype, allow_pickle=allow_pickle)
+    return _ask_about_all(
+        labels,
+        lambda target: _ask_local(chat, target, attempts),
+        strategy="local",
+        provenance={"model": Path(name).resolve().name if os.path.isdir(name) else name},
+        source=chat.fingerprint,
+    )
+
+
+def _ask_local(chat: "ChatModel", target: Target, attempts: int) -> Collected:
+    words = Collected(target)
+    gloss = f'Here, "{target.name}" means: {target.gloss}. ' if target.gloss else ""
+    for group, size, phrase in _STEPS:
+        start, what = len(words.groups[group]), phrase.format(target.name)
+        question = _LIST_QUESTION.format(gloss=gloss, count=size - start, what=what)
+        for attempt in range(attempts):
+            # Going on from the words so far avoids repeats; starting afresh gets out of a rut.
+            kept = words.groups[group][start:] if attempt % 2 else []
+            opening = _OPENING.format(count=size - start, what=what)
+            opening += "".join(f"{n}. {word}\n" for n, word in enumerate(kept, 1))
+            text = chat.reply(
+                question,
+                opening=f"{opening}{len(kept) + 1}.",
+                max_tokens=_TOKENS_PER_ITEM * (size - start - len(kept) + 3),
+                # By the question, so that an entry does not depend on the other classes.
+                seed=zlib.crc32(f"{attempt} {question}".encode(errors="replace")),
+            )
+            words.add(group, listed_items(f"1. {text}"), up_to=size)
+            if len(words.groups[group]) == size:
+                break
+        else:
+            break  # the entry cannot be completed now
+    return words
+
+
+def _ask_about_all(
+    labels: Sequence[str],
+    ask: Callable[[Target], Collected],
+    *,
+    strategy: str,
+    provenance: dict[str, Any],
+    source: str,
+    workers: int = 1,
+) -> Dictionary:
+    targets = {label: _target(label) for label in labels}
+    cache = _AnswerCache(source)
+    answers = cache.get(targets.values())
+    pending = [target for target in dict.fromkeys(targets.values()) if target not in answers]
+    failures: dict[Target, str] = {}
+
+    def settle(target: Target) -> None:
+        try:
+            words = ask(target)
+        except NoAnswerError as error:
+            failures[target] = str(error)
+            return
+        if lacking := words.shortfall():
+            failures[target] = f"the model gave only {lacking}; allow more attempts"
+        else:
+            cache.put(target, words)
+            answers[target] = words
+
+    try:
+        with (
+            progress("Asking the model", len(pending), show=bool(pending)) as step,
+            _mapper(min(workers, len(pending))) as each,
+        ):
+            for _ in each(settle, pending):
+                step(1)
+    except UnghostError as error:
+        done = f" {len(answers)} answers are cached: run again to resume." if answers else ""
+        raise UnghostError(f"{error}{done}") from None
+
+    missing = {label: failures[target] for label, target in targets.items() if target in failures}
+    report_missing(missing, len(labels))
+    entries = {label: answers[t].groups for label, t in targets.items() if label not in missing}
+    return assemble(strategy, provenance | {"model_written": True, "missing": missing}, entries)
+
+
+@contextmanager
+def _mapper(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    if workers <= 1:
+        yield map
+        return
+    # Unlike an executor's, these threads are daemons: Ctrl-C does not wait for a slow server.
+    with ThreadPool(workers) as pool:
+        yield pool.imap_unordered
+
+
+def _target(label: str) -> Target:
+    name = readable(label)
+    if stated := wordnet.stated_sense(label):
+        try:
+            sense = wordnet.synset(stated)
+        except UnghostError:
+            return Target(name)
+        return Target(name, sense.definition(), tuple(sorted(lemmas(sense))))
+    return Target(name)
+
+
+class _AnswerCache:
+    """One model's accepted answers. `source` identifies it, and is kept only as a hash."""
+
+    def __init__(self, source: str) -> None:
+        self._cache = Cache("answers", source)
+
+    def get(self, targets: Iterable[Target]) -> dict[Target, Collected]:
+        keys = {self._key(target): target for target in targets}
+        stored, answers = self._cache.get(keys), {}
+        for key, target in keys.items():
+            # Version 0.1.0 kept a file for each target. A missing or damaged one is no answer.
+            file = self._cache.path.with_suffix("") / f"{key}.json"
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                groups, words = json.loads(stored.get(key) or file.read_bytes()), Collected(target)
+                for group in SIZES:
+                    words.add(group, groups[group])
+                if not words.shortfall():
+                    answers[target] = words
+        return answers
+
+    def put(self, target: Target, words: Collected) -> None:
+        self._cache.put({self._key(target): json.dumps(words.groups).encode()})
+
+    @staticmethod
+    def _key(target: Target) -> str:
+        return digest(json.dumps([target.name, target.gloss]))

@@ -1,16 +1,24 @@
-"""The WordNet strategy."""
+"""The WordNet strategy: which sense a class label means, and that sense's neighbours."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from unghost._utils import checks
+from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost.data import wordnet
+from unghost.data.labels import readable
 from unghost.dictionary.mapping import Dictionary, assemble
 from unghost.dictionary.names import as_classes, folded_name, report_missing
-from unghost.dictionary.senses import choose_sense, names
 
 _MANY = 2000
+# Lexicographer files of what can be photographed.
+_PHYSICAL = frozenset(
+    f"noun.{name}"
+    for name in ("animal", "artifact", "body", "food", "object", "person", "plant", "substance")
+)
+# A person sense seen less often than this in WordNet's tagged texts is a figure of speech.
+_ESTABLISHED = 3
 
 
 def from_wordnet(
@@ -38,10 +46,10 @@ def from_wordnet(
         progress("Reading WordNet", len(labels), show=len(labels) > _MANY) as step,
     ):
         for label in labels:
-            if (sense := choose_sense(reader, label)) is None:
+            if (sense := _choose_sense(reader, label)) is None:
                 missing[label] = "WordNet has no such noun; give an id, or a name such as dog.n.01"
             else:
-                itself = names(sense) | {folded_name(label)}
+                itself = lemmas(sense) | {folded_name(label)}
                 entries[label] = _neighbours(sense, itself, per_relation)
                 senses[label] = _describe(sense)
                 if also := (itself & shared_names) - {folded_name(label)}:
@@ -76,3 +84,52 @@ def _neighbours(sense: Any, itself: set[str], most: int | None) -> dict[str, lis
 
 def _describe(sense: Any) -> dict[str, str]:
     return {"id": wordnet.noun_id(sense), "synset": sense.name(), "gloss": sense.definition()}
+
+
+def _choose_sense(reader: Any, label: str) -> Any:
+    """The sense that the label states or else its likeliest physical one, or `None`."""
+    if stated := wordnet.stated_sense(label):
+        try:
+            return wordnet.synset(stated)
+        except UnghostError:
+            return None
+    # "crane, hoist" means the sense that has both names.
+    first, *others = [name.strip().lower() for name in label.replace("_", " ").split(",")]
+    if others and (agreed := [s for s in _senses(reader, first) if lemmas(s) >= set(others)]):
+        return min(agreed, key=lambda sense: _rank(sense, first))
+    name = readable(label).lower()
+    senses = _senses(reader, name)
+    best = min(senses, key=lambda sense: _rank(sense, name), default=None)
+    if best is not None and best.lexname() == "noun.plant":  # a banana is the fruit, not the herb
+        return next((sense for sense in senses if sense.lexname() == "noun.food"), best)
+    return best
+
+
+def lemmas(sense: Any) -> set[str]:
+    return {lemma.replace("_", " ").lower() for lemma in sense.lemma_names()}
+
+
+def _senses(reader: Any, name: str) -> list[Any]:
+    """Most frequent first. WordNet spells "wine glass" as one word, and "t shirt" with a hyphen."""
+    spellings = dict.fromkeys(name.replace(" ", joint) for joint in ("_", "", "-"))
+    return [sense for spelling in spellings for sense in reader.synsets(spelling, "n")]
+
+
+def _rank(sense: Any, name: str) -> int:
+    """Things, then figures of speech (a fierce person is a "tiger"), abstractions, proper names."""
+    if sense.instance_hypernyms():
+        return 3
+    if sense.lexname() == "noun.person":
+        return 0 if _uses(sense, name) >= _ESTABLISHED else 1
+    if sense.lexname() == "noun.Tops":  # "person" and "animal", but also "time"
+        ancestors = {step.name() for path in sense.hypernym_paths() for step in path}
+        return 0 if "physical_entity.n.01" in ancestors else 2
+    return 0 if sense.lexname() in _PHYSICAL else 2
+
+
+def _uses(sense: Any, name: str) -> int:
+    named = [lemma for lemma in sense.lemmas() if lemma.name().replace("_", " ") == name]
+    try:
+        return sum(lemma.count() for lemma in named or sense.lemmas()[:1])
+    except OSError:  # a WordNet without cntlist.rev
+        return 0
