@@ -108,7 +108,7 @@ def _classes(prompts: PromptFlags, dataset: Path | None) -> list[str]:
 
 def _check_destination(out: Path) -> None:
     """Before the slow part. Only an earlier result may be replaced, never the user's own list."""
-    from unghost.dictionary.loading import is_saved_dictionary
+    from unghost.dictionary.distractors import is_saved_dictionary
 
     if os.path.isdir(out):
         raise UnghostError(f"--out {out} is a folder: name a file, such as dictionary.json.")

@@ -27,9 +27,9 @@ from unghost.dictionary.answers import (
     json_groups,
     listed_items,
 )
-from unghost.dictionary.mapping import Dictionary, assemble
-from unghost.dictionary.names import as_classes, report_missing
-from unghost.dictionary.neighbours import lemmas
+from unghost.dictionary.distractors import Dictionary, assemble
+from unghost.dictionary.vocabulary import as_classes, report_missing
+from unghost.dictionary.wordnet import lemmas
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,8 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost.data import wordnet
 from unghost.data.labels import readable
-from unghost.dictionary.mapping import Dictionary, assemble
-from unghost.dictionary.names import as_classes, folded_name, report_missing
+from unghost.dictionary.distractors import Dictionary, assemble
+from unghost.dictionary.vocabulary import as_classes, folded_name, report_missing
 
 _MANY = 2000
 # Lexicographer files of what can be photographed.

@@ -5,7 +5,7 @@ import pytest
 from support.tiny_wordnet import write_wordnet
 from unghost import UnghostError, UnghostWarning
 from unghost.dictionary import from_wordnet, load
-from unghost.dictionary.mapping import to_json
+from unghost.dictionary.distractors import to_json
 
 DEBIAN = Path("/usr/share/wordnet")
 # Lemmas, lexicographer file and parent. A name's senses come in this order.

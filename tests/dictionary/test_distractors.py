@@ -8,7 +8,7 @@ import pytest
 
 from unghost import UnghostError
 from unghost.dictionary import Dictionary, from_classes, load
-from unghost.dictionary.distractors import PerPrompt, as_distractors
+from unghost.dictionary.distractors import as_distractors
 
 AUTHORS = Path(__file__).parents[3] / "shared" / "data" / "dictionaries"
 TENCH, CRANE_BIRD, CRANE_MACHINE = "n01440764", "n02012849", "n03126707"
@@ -157,6 +157,6 @@ def test_bad_files_are_named(tmp_path, text, message):
 )
 def test_the_authors_files(model, dataset, targets, prompt):
     words = as_distractors(AUTHORS / f"{model}-{dataset}.json")
-    assert isinstance(words, PerPrompt)
+    assert isinstance(words, Dictionary)
     assert len(words) == targets
     assert 35 <= len(words.get(prompt)) <= 42
