@@ -9,7 +9,6 @@ import pytest
 from ray import cloudpickle
 
 from unghost._utils import cluster
-from unghost.concepts import _errands
 
 
 def _sent(value):
@@ -34,7 +33,6 @@ class NoCluster:
 
     def __init__(self, monkeypatch):
         monkeypatch.setattr(cluster, "Pool", PicklingPool)
-        monkeypatch.setattr(_errands, "Pool", PicklingPool)
 
     def lose_worker(self):
         return nullcontext(lambda: None)
