@@ -1,4 +1,4 @@
-// Cross-attention with key-space OSP and heat. python/unghost/ops/_attention_twin.py is the
+// Cross-attention with key-space OSP and heat. python/unghost/ops/attention_twin.py is the
 // specification.
 //
 // Per batch item and head, each target token's key k is replaced. With u = k / |k|:

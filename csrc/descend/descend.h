@@ -1,5 +1,5 @@
 // Non-negative codes against fixed atoms, by coordinate descent on each row.
-// `descend` in python/unghost/ops/_semi_nmf_twin.py is the specification.
+// `descend` in python/unghost/ops/semi_nmf_twin.py is the specification.
 #pragma once
 
 #include <cstdint>

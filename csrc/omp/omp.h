@@ -1,4 +1,4 @@
-// Batched orthogonal matching pursuit. python/unghost/ops/_omp_twin.py is the specification.
+// Batched orthogonal matching pursuit. python/unghost/ops/omp_twin.py is the specification.
 //
 // Both kernels keep the residual and an orthonormal basis of the chosen atoms explicitly. The
 // atoms' coordinates in that basis are the Cholesky factor of their Gram matrix, found without

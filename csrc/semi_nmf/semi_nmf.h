@@ -1,4 +1,4 @@
-// Semi-NMF of a ragged batch of bags. python/unghost/ops/_semi_nmf_twin.py is the specification.
+// Semi-NMF of a ragged batch of bags. python/unghost/ops/semi_nmf_twin.py is the specification.
 //
 // A row's codes depend on that row alone. So one pass over a bag updates them, and also sums what
 // the next atoms need: codes' codes, and codes' residuals. The residuals are explicit because a

@@ -3,14 +3,14 @@
 import json
 import subprocess
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from unghost import _native, ops
-from unghost.ops import _attention_native, _backends, _omp_native, _semi_nmf_native
+from unghost.ops import dispatch
 
 KERNELS = ["omp", "semi_nmf", "cross_attention"]
 LEVELS = [name for name in ops.backends() if name.startswith("cpu")]
@@ -46,12 +46,13 @@ def test_a_sound_installation(examine, run_cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "module", "function", "field"),
     [
-        ("omp", _omp_native, "pursue", "coefficients"),
-        ("semi_nmf", _semi_nmf_native, "fit", "atoms"),
-        ("cross_attention", _attention_native, "attend", "heat"),
+        ("omp", "omp", "_pursue_natively", "coefficients"),
+        ("semi_nmf", "semi_nmf", "_fit_natively", "atoms"),
+        ("cross_attention", "attention", "_attend_natively", "heat"),
     ],
 )
 def test_a_wrong_answer_is_caught(examine, monkeypatch, kernel, module, function, field, factor):
+    module = import_module(f"unghost.ops.{module}")
     real = getattr(module, function)
 
     def wrong_on_one_level(*arguments):
@@ -83,7 +84,7 @@ def test_a_gpu_that_the_build_cannot_use(examine, monkeypatch, major, status):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(_native, "CUDA_VERSION", None)
-    monkeypatch.setattr(_backends, "why_no_cuda", _backends.why_no_cuda.__wrapped__)
+    monkeypatch.setattr(dispatch, "why_no_cuda", dispatch.why_no_cuda.__wrapped__)
     found, _ = examine()
     assert found["cuda:0"].value == f"Pretend, sm_{major}0, 80 GiB"
     assert found["kernels on cuda:0"].status == status

@@ -15,7 +15,7 @@ from ops.attention_oracle import (
     usable,
 )
 from unghost import ops
-from unghost.ops import _attention_twin
+from unghost.ops import attention_twin
 
 MODES = ["omp", "sequential"]
 CPU_KERNELS = [name for name in ops.backends() if name.startswith("cpu")]
@@ -133,7 +133,7 @@ def test_faint_heat_keeps_its_relative_precision(backend):
 
 
 def test_the_twin_in_float64_and_in_pieces(monkeypatch):
-    monkeypatch.setattr(_attention_twin, "PIECE_FLOATS", 200)
+    monkeypatch.setattr(attention_twin, "_PIECE_FLOATS", 200)
     q, k, v, targets, distractors = problem(dtype=torch.float64)
     result = ops.cross_attention(q, k, v, targets, distractors)
     keys = expected_keys(k, targets, distractors)

@@ -14,7 +14,8 @@ from ops.attention_oracle import problem
 from ops.omp_oracle import assert_same, coherent
 from unghost import _native, ops
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.ops import _atoms, _backends
+from unghost.ops import dispatch
+from unghost.ops.omp import _MAX_GRAM_ATOMS
 
 GPU = torch.device("cuda", 0)
 
@@ -29,18 +30,18 @@ def test_the_default_on_the_cpu_is_the_best_native_level():
 
 
 def test_other_devices_use_the_twin():
-    assert _backends.choose(None, torch.device("mps"), torch.float32) == "torch"
+    assert dispatch.choose(None, torch.device("mps"), torch.float32) == "torch"
 
 
 def test_an_override_does_not_skip_the_hardware_check(monkeypatch):
-    monkeypatch.delitem(_backends.CPU_LEVELS, "cpu-avx512", raising=False)
+    monkeypatch.delitem(dispatch.CPU_LEVELS, "cpu-avx512", raising=False)
     with pytest.raises(UnghostError, match="cannot run on this CPU"):
         ops.omp(*coherent(2, 5, 8), backend="cpu-avx512")
 
 
 @pytest.fixture
 def fresh_cuda_checks():
-    caches = (_backends.why_no_cuda, _backends._default_on_gpu)
+    caches = (dispatch.why_no_cuda, dispatch._default_on_gpu)
     for cached in caches:
         cached.cache_clear()
     yield
@@ -60,8 +61,8 @@ OPS = {
 @pytest.mark.parametrize("first", OPS)
 @pytest.mark.parametrize(("version", "cause"), [(None, "without CUDA"), ("13.0", "old driver")])
 def test_a_gpu_without_kernels_warns_once_and_uses_the_twin(monkeypatch, first, version, cause):
-    choose = _backends.choose
-    monkeypatch.setattr(_backends, "choose", lambda name, _, dtype: choose(name, GPU, dtype))
+    choose = dispatch.choose
+    monkeypatch.setattr(dispatch, "choose", lambda name, _, dtype: choose(name, GPU, dtype))
     monkeypatch.setattr(_native, "CUDA_VERSION", version)
     monkeypatch.setattr(_native, "cuda_why_unusable", lambda _: "old driver", raising=False)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
@@ -85,7 +86,7 @@ def test_a_cuda_call_that_fails_raises():
 
 def test_a_large_dictionary_gets_no_gram_matrix():
     assert ops.prepare_atoms(torch.ones(100, 2))._gram is not None
-    assert ops.prepare_atoms(torch.ones(_atoms.MAX_GRAM_ATOMS + 1, 2))._gram is None
+    assert ops.prepare_atoms(torch.ones(_MAX_GRAM_ATOMS + 1, 2))._gram is None
 
 
 @pytest.mark.parametrize("batch", [1, 2, 50])

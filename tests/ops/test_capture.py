@@ -16,7 +16,7 @@ from ops.omp_oracle import coherent
 from simt.emulator import emulated_cuda
 from unghost import _native, ops
 from unghost._utils.errors import UnghostError
-from unghost.ops import _backends, _capture
+from unghost.ops import capture, dispatch
 
 TARGETS, ATOMS = coherent(3, 12, 10)
 BAGS = torch.rand(2, 7, 6, generator=torch.Generator().manual_seed(0))
@@ -61,7 +61,7 @@ class NoReads(TorchDispatchMode):
 @contextmanager
 def capturing(flag=True):
     with pytest.MonkeyPatch.context() as patch, NoTransfers(), NoReads():
-        patch.setattr(_capture, "is_capturing", lambda device: flag)
+        patch.setattr(capture, "is_capturing", lambda device: flag)
         yield
 
 
@@ -137,7 +137,7 @@ def test_an_unchecked_bag_or_start_spoils_no_other(rank):
         (lambda: ops.semi_nmf(BAGS, l1=BAGS[:, 0, 0]), "l1"),
         (lambda: ops.semi_nmf(BAGS, max_iter=1 << 30), "max_iter"),
         (lambda: ops.semi_nmf_encode(BAGS.double(), BAGS[0]), "torch back end"),
-        (lambda: _backends.why_no_cuda.__wrapped__(0), "first call"),
+        (lambda: dispatch.why_no_cuda.__wrapped__(0), "first call"),
     ],
 )
 def test_what_cannot_be_captured_is_refused_before_any_transfer(call, cause, monkeypatch):

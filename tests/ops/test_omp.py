@@ -1,6 +1,7 @@
 """What OMP computes, on every back end."""
 
 import random
+from importlib import import_module
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from sklearn.linear_model import orthogonal_mp
 
 from ops.omp_oracle import assert_is_omp, assert_near_tie, assert_same, coherent, unit
 from unghost import ops
-from unghost.ops import Stop, _atoms, _omp_native
+from unghost.ops import Stop
+
+OMP = import_module("unghost.ops.omp")  # `ops.omp` is the function
 
 
 def check(backend, targets, atoms, *, near_ties=0, **options):
@@ -93,10 +96,10 @@ def test_a_row_is_the_same_alone_in_a_batch_and_on_every_path(native, monkeypatc
     for row in range(0, batch, 3):
         assert_same(native.omp(targets[[row]], atoms, **options), rows_of(together, [row]))
     assert_same(native.omp(targets, atoms.expand(batch, -1, -1), **options), together)
-    monkeypatch.setattr(_omp_native, "CPU_PIECE_FLOATS", 4 * len(atoms))
-    monkeypatch.setattr(_omp_native, "CUDA_PIECE_FLOATS", 4 * len(atoms))
+    monkeypatch.setattr(OMP, "_CPU_PIECE_FLOATS", 4 * len(atoms))
+    monkeypatch.setattr(OMP, "_CUDA_PIECE_FLOATS", 4 * len(atoms))
     assert_same(native.omp(targets, atoms, **options), together)
-    monkeypatch.setattr(_atoms, "MAX_GRAM_ATOMS", 0)
+    monkeypatch.setattr(OMP, "_MAX_GRAM_ATOMS", 0)
     assert_same(native.omp(targets, atoms, **options), together)
 
 

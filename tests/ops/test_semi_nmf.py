@@ -1,5 +1,6 @@
 """What `ops.semi_nmf` and its encoder compute, on every back end."""
 
+from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +10,8 @@ from scipy.optimize import nnls
 
 from ops.semi_nmf_oracle import assert_near, ding, residuals
 from unghost import ops
-from unghost.ops import _bags, _semi_nmf_native
+
+SEMI_NMF = import_module("unghost.ops.semi_nmf")  # `ops.semi_nmf` is the function
 
 
 def squared_error(bag, codes, atoms):
@@ -49,7 +51,7 @@ def test_follows_the_update_rule(backend, size, dim, rank, l1):
 
 @pytest.mark.parametrize("rank", [2, 3])
 def test_an_unaligned_bag_with_few_long_tiles(native, rank, monkeypatch):
-    monkeypatch.setattr(_semi_nmf_native, "_MOST_TILES", 2)
+    monkeypatch.setattr(SEMI_NMF, "_MOST_TILES", 2)
     bag, labels, _ = residuals(151, 8, rank=rank)
     guard = torch.full((1,), torch.nan)
     shifted = native.move(torch.cat([guard, bag.flatten(), guard]))[1:-1].view_as(bag)
@@ -103,7 +105,7 @@ def test_labels_and_l1_recover_the_atoms_in_order():
 
 
 def test_stops_at_the_first_iteration_that_changes_little(backend, monkeypatch):
-    monkeypatch.setattr(_semi_nmf_native, "STEPS_PER_CALL", 3)
+    monkeypatch.setattr(SEMI_NMF, "_STEPS_PER_CALL", 3)
     bag, labels, _ = residuals(16, 24, cosine=0.6, noise=0.1)
     losses = [squared_error(bag, *ding(bag, labels, 2, n)) for n in range(1, 15)]
     quiet = [before - after <= 0.01 * before for before, after in pairwise(losses)]
@@ -116,8 +118,8 @@ def test_a_bag_ignores_its_company(backend, monkeypatch):
     l1, options = [0.0, 1.0, 2.0, 3.0], {"max_iter": 4, "tol": 0.05}
     together = backend.semi_nmf(bags, l1=l1, **options)
     assert len(set(together.iterations.tolist())) > 1
-    monkeypatch.setattr(_bags, "CPU_CHUNK_FLOATS", 400)
-    monkeypatch.setattr(_bags, "CUDA_CHUNK_FLOATS", 400)
+    monkeypatch.setattr("unghost.ops.bags._CPU_CHUNK_FLOATS", 400)
+    monkeypatch.setattr("unghost.ops.bags._CUDA_CHUNK_FLOATS", 400)
     chunked = backend.semi_nmf(bags, l1=torch.tensor(l1), **options)
     encoded = backend.encode(bags, together.atoms, l1=l1)
     for index, bag in enumerate(bags):

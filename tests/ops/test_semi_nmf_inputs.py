@@ -6,7 +6,7 @@ import torch
 from ops.semi_nmf_oracle import residuals
 from unghost import ops
 from unghost._utils.errors import UnghostError
-from unghost.ops import _bags
+from unghost.ops.bags import Bags
 
 BAGS = residuals(12, 8)[0].view(2, 6, 8)
 LABELS = torch.zeros(2, 6, dtype=torch.int64)
@@ -106,6 +106,6 @@ def test_an_overwhelming_penalty_gives_zeros(backend):
 
 
 def test_chunks_stay_within_their_budget(monkeypatch):
-    monkeypatch.setattr(_bags, "CPU_CHUNK_FLOATS", 250)
-    bags = _bags.Bags([BAGS[0]] * 4 + [torch.ones(50, 8), BAGS[0]])
+    monkeypatch.setattr("unghost.ops.bags._CPU_CHUNK_FLOATS", 250)
+    bags = Bags([BAGS[0]] * 4 + [torch.ones(50, 8), BAGS[0]])
     assert [chunk.sizes for chunk in bags.chunks(torch.float32, 2)] == [[6, 6, 6], [6], [50], [6]]

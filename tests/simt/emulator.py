@@ -20,7 +20,7 @@ import pytest
 import torch
 
 from unghost import _native
-from unghost.ops import _backends
+from unghost.ops import dispatch
 
 HERE = Path(__file__).resolve().parent
 CSRC = HERE.parents[1] / "csrc"
@@ -139,7 +139,7 @@ def emulated_cuda(*, seed=1, shared_bytes=227 * 1024, without_barrier=("", 0)):
     `seed` sets the order of threads. `without_barrier` is the file and line of a
     `__syncthreads()` or `__syncwarp()` to take out.
     """
-    real_choose = _backends.choose
+    real_choose = dispatch.choose
 
     def choose(requested, device, dtype):
         if requested in ("cuda", None) and dtype is torch.float32:
@@ -151,7 +151,7 @@ def emulated_cuda(*, seed=1, shared_bytes=227 * 1024, without_barrier=("", 0)):
         try:
             file, line = without_barrier
             driver.call("configure", seed, shared_bytes, STREAM, os.fsencode(file), line)
-            patch.setattr(_backends, "choose", choose)
+            patch.setattr(dispatch, "choose", choose)
             patch.setattr(torch.cuda, "device", nullcontext)
             patch.setattr(
                 torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=STREAM)

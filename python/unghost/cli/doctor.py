@@ -171,15 +171,15 @@ def _devices() -> Iterator[Finding]:
 def _kernels() -> Iterator[Finding]:
     import torch
 
-    from unghost.ops import _backends
+    from unghost.ops import dispatch
 
-    for level in _backends.CPU_LEVELS:
+    for level in dispatch.CPU_LEVELS:
         yield from _kernels_on(level, "cpu")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         name = f"kernels on cuda:{index}"
         if torch.version.hip or torch.cuda.get_device_capability(index) < _OLDEST_GPU:
             yield Finding(name, "they need NVIDIA's sm_80 or newer, so ops use plain torch", "note")
-        elif reason := _backends.why_no_cuda(index):
+        elif reason := dispatch.why_no_cuda(index):
             cause, _, remedy = reason.rpartition("; ")
             advice = f"Ops use plain torch, which is slower, until you {remedy}."
             yield Finding(name, cause, "problem", advice)
@@ -188,18 +188,18 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _kernels_on(backend: str, device: str) -> Iterator[Finding]:
-    from unghost.ops import _self_check
+    from unghost.ops import self_check
 
     advice = f"Do not trust its results. {_REINSTALL} If that does not help, report this output."
 
     def check(kernel: str, name: str) -> Iterator[Finding]:
-        error = _self_check.error(kernel, backend, device)
-        if error <= _self_check.TOLERANCES[kernel]:
+        error = self_check.error(kernel, backend, device)
+        if error <= self_check.TOLERANCES[kernel]:
             yield Finding(name, f"matches the float64 twin, within {error:.1e}")
         else:
             yield Finding(name, f"differs from the float64 twin by {error:.1e}", "problem", advice)
 
-    for kernel in _self_check.TOLERANCES:
+    for kernel in self_check.TOLERANCES:
         name = f"{kernel} on {device if backend == 'cuda' else backend}"
         yield from _guarded(check(kernel, name), name, advice)
 

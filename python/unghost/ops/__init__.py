@@ -1,14 +1,14 @@
-"""Tensors in, tensors out: the native kernels and their torch twins."""
+"""Tensors in, tensors out: the native kernels and their torch twins.
 
-from unghost.ops._atoms import PreparedAtoms, prepare_atoms
-from unghost.ops._attention import cross_attention
-from unghost.ops._attention_result import AttentionResult
-from unghost.ops._backends import backends
-from unghost.ops._omp import omp
-from unghost.ops._omp_result import OMPResult, Stop
-from unghost.ops._semi_nmf import semi_nmf
-from unghost.ops._semi_nmf_encode import semi_nmf_encode
-from unghost.ops._semi_nmf_result import SemiNMFResult
+`omp` and `semi_nmf` here are the functions, which hide the modules of those names.
+"""
+
+from unghost.ops.attention import cross_attention
+from unghost.ops.attention_twin import AttentionResult
+from unghost.ops.dispatch import backends
+from unghost.ops.omp import PreparedAtoms, omp, prepare_atoms
+from unghost.ops.omp_twin import OMPResult, Stop
+from unghost.ops.semi_nmf import SemiNMFResult, semi_nmf, semi_nmf_encode
 
 __all__ = [
     "AttentionResult",

@@ -27,7 +27,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def row_products(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`, contiguous."""
-    if suits(left, right, None) and not _is_reduced(left.device):
+    if _suits(left, right, None) and not _is_reduced(left.device):
         return linear(left, right)
     return matmul(left, right.T).contiguous()
 
@@ -43,12 +43,12 @@ _FEWEST_ROWS, _FEWEST_WEIGHTS = 32, 256 * 256
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `F.linear`, up to rounding."""
-    if suits(input, weight, bias):
+    if _suits(input, weight, bias):
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return F.linear(input, weight, bias)
 
 
-def suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def _suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = (input, weight) if bias is None else (input, weight, bias)
     return (
         is_faster()
@@ -71,6 +71,7 @@ def _is_plain_float(tensor: Tensor) -> bool:
 
 @cache
 def is_faster() -> bool:
+    """Whether oneDNN beats MKL here: it does on AMD CPUs with AVX-512."""
     backends, cpuinfo = torch.backends, Path("/proc/cpuinfo")
     if not (backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return False

@@ -1,4 +1,4 @@
-"""Cross-attention with key-space OSP and heat: the entry point."""
+"""Cross-attention with key-space OSP and heat."""
 
 from dataclasses import replace
 from typing import Literal
@@ -6,14 +6,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from unghost import _native
 from unghost._utils.errors import UnghostError
-from unghost.ops import _attention_native, _attention_twin, _backends, _checks
-from unghost.ops._attention_result import AttentionResult, AttentionTask
-from unghost.ops._eager import eager
-from unghost.ops._unit_rows import unit_rows
+from unghost.ops import attention_twin, capture, checks, dispatch
+from unghost.ops.attention_twin import AttentionResult, AttentionTask, empty_output
+
+_DTYPES = {
+    torch.float32: _native.Dtype.FLOAT32,
+    torch.float16: _native.Dtype.FLOAT16,
+    torch.bfloat16: _native.Dtype.BFLOAT16,
+}
 
 
-@eager
+@capture.eager
 def cross_attention(
     q: Tensor,
     k: Tensor,
@@ -59,35 +64,32 @@ def cross_attention(
     if heat_tokens is not None:
         words = _checked_mask(heat_tokens, "heat_tokens", k, 3)
     distractors = None if distractor_keys is None else _checked_distractors(distractor_keys, k)
-    beta = _checks.non_negative(beta, "beta")
-    max_atoms = _checks.count(max_atoms, "max_atoms", _checks.MOST_ATOMS)
-    limit = _checks.cosine_limit(max_cosine)
-    scale = q.shape[3] ** -0.5 if scale is None else _checks.non_negative(scale, "scale")
+    beta = checks.non_negative(beta, "beta")
+    max_atoms = checks.count(max_atoms, "max_atoms", checks.MOST_ATOMS)
+    limit = checks.cosine_limit(max_cosine)
+    scale = q.shape[3] ** -0.5 if scale is None else checks.non_negative(scale, "scale")
     if not isinstance(mode, str) or mode not in ("omp", "sequential"):
         raise UnghostError(f"mode is {mode!r}; pass 'omp' or 'sequential'.")
 
-    dtype = _checks.compute_dtype(q)
-    backend = _backends.choose(backend, q.device, dtype)
+    dtype = checks.compute_dtype(q)
+    backend = dispatch.choose(backend, q.device, dtype)
     atoms = None
     if distractors is not None and distractors.numel() and beta and max_atoms:
         rows = distractors.flatten(0, 2)
-        atoms = unit_rows(rows, "distractor_keys", dtype, backend, allow_zero=True)
+        atoms = checks.unit_rows(rows, "distractor_keys", dtype, backend, allow_zero=True)
         atoms = atoms.view(distractors.shape)
     max_atoms = 0 if atoms is None else min(max_atoms, atoms.shape[2])
     task = AttentionTask(
         q, k, v, targets, words, atoms, beta, max_atoms, limit, mode == "sequential", scale
     )
-    if backend == "torch":
-        result = _attention_twin.attend(task)
-    else:
-        result = _attention_native.attend(task, backend)
+    result = attention_twin.attend(task) if backend == "torch" else _attend_natively(task, backend)
     return replace(result, heat=result.heat[:, 0]) if heat_tokens is None else result
 
 
 def _checked_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q = _checks.float_tensor(q, "q", "[B, H, N, d]", (4,))
-    k = _checks.float_tensor(k, "k", "[B, H, T, d]", (4,))
-    v = _checks.float_tensor(v, "v", "[B, H, T, d]", (4,))
+    q = checks.float_tensor(q, "q", "[B, H, N, d]", (4,))
+    k = checks.float_tensor(k, "k", "[B, H, T, d]", (4,))
+    v = checks.float_tensor(v, "v", "[B, H, T, d]", (4,))
     if k.shape != v.shape or k.shape[:2] != q.shape[:2] or k.shape[3] != q.shape[3]:
         raise UnghostError(
             f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}; "
@@ -115,7 +117,7 @@ def _checked_mask(mask: object, name: str, k: Tensor, rank: int) -> Tensor:
 
 
 def _checked_distractors(value: object, k: Tensor) -> Tensor:
-    keys = _checks.float_tensor(value, "distractor_keys", "[B, H, K, d]", (4,))
+    keys = checks.float_tensor(value, "distractor_keys", "[B, H, K, d]", (4,))
     batch, heads, _, dim = k.shape
     if keys.shape[0] not in (1, batch) or (keys.shape[1], keys.shape[3]) != (heads, dim):
         raise UnghostError(
@@ -128,4 +130,61 @@ def _checked_distractors(value: object, k: Tensor) -> Tensor:
 def _check_readable(tensor: Tensor, name: str, device: torch.device) -> None:
     if tensor.device != device:
         raise UnghostError(f"q is on {device} but {name} on {tensor.device}; use one device.")
-    _checks.has_memory(tensor, name)
+    checks.has_memory(tensor, name)
+
+
+def _attend_natively(task: AttentionTask, backend: str) -> AttentionResult:
+    """Run `task`, whose tensors are not float64, on a native back end."""
+    q, k, v = (_with_dense_rows(tensor) for tensor in (task.q, task.k, task.v))
+    targets, heat_tokens = task.targets.contiguous(), task.heat_tokens.contiguous()
+    batch, heads, queries, dim = q.shape
+    tokens, words, atoms = k.shape[2], heat_tokens.shape[1], task.atoms
+    result = AttentionResult(
+        output=empty_output(task.q),
+        heat=q.new_empty((batch, words, queries), dtype=torch.float32),
+        keys=q.new_empty(k.shape, dtype=torch.float32),
+        backend=backend,
+    )
+    if not batch:
+        return result
+
+    head_heat = result.heat.new_empty((batch, heads, words, queries))
+    problem = _native.AttentionProblem(
+        tuple((tensor.data_ptr(), *tensor.stride()[:3]) for tensor in (q, k, v, result.output)),
+        targets.data_ptr(),
+        heat_tokens.data_ptr(),
+        dispatch.address(atoms),
+        0 if atoms is None or len(atoms) == 1 else atoms.stride(0),
+        result.keys.data_ptr(),
+        head_heat.data_ptr(),
+        result.heat.data_ptr(),
+        (batch, heads, queries, tokens, dim, words),
+        0 if atoms is None else atoms.shape[2],
+        task.max_atoms,
+        task.limit,
+        task.beta,
+        task.scale,
+        task.sequential,
+        _DTYPES[q.dtype],
+    )
+    if backend != "cuda":
+        isa, threads = dispatch.cpu_workers(backend)
+        scratch = head_heat.new_empty(_native.cpu_attention_scratch_floats(problem, isa, threads))
+        _native.cpu_cross_attention(problem, scratch.data_ptr(), isa, threads)
+        return result
+    with dispatch.cuda_queue(q.device) as (device, stream):
+        if (floats := _native.cuda_attention_scratch_floats(problem, device)) >= 0:
+            scratch = head_heat.new_empty(floats)
+            _native.cuda_cross_attention(problem, scratch.data_ptr(), device, stream)
+            return result
+
+    del result, head_heat  # the keys do not fit in a block, so the twin runs
+    if atoms is not None:  # without them, it reads nothing
+        what = f"OSP on {tokens} keys of d={dim}, which is beyond the CUDA kernel,"
+        capture.refuse(q.device, what, "call cross_attention outside the graph")
+    return attention_twin.attend(task)
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    tensor = tensor.resolve_neg()  # a negated view's memory holds the other sign
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()

@@ -1,11 +1,12 @@
 """Semi-NMF in plain torch: the specification of csrc/semi_nmf, whose constants these are."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from unghost.ops import _capture
-from unghost.ops._bags import Chunk
-from unghost.ops._semi_nmf_result import ChunkFit
+from unghost.ops import capture
+from unghost.ops.bags import Chunk
 from unghost.ops.matmul import aligned, matmul
 
 _CODE_UPDATES = 8  # they cost no read of the bag, and one alone crawls when the atoms are close
@@ -14,10 +15,21 @@ _EXACT_FIT = 1e-8  # a loss below this share of the bag's sum of squares is near
 _SMALLEST_CODE = 1e-20  # a code that dies would otherwise pass through the slow denormals
 
 
-def fit(chunk: Chunk, codes: Tensor, l1: list[float], max_iter: int, tol: float) -> ChunkFit:
+class ChunkFit(NamedTuple):
+    """What a back end makes of a chunk, in the units of its rescaled rows."""
+
+    codes: Tensor
+    atoms: Tensor
+    loss: Tensor
+    """In float64. This and the next two may be on the CPU."""
+    iterations: Tensor
+    converged: Tensor
+
+
+def fit(chunk: Chunk, codes: Tensor, max_iter: int, tol: float) -> ChunkFit:
     """Fit each bag of `chunk` on its own."""
-    _capture.refuse_twin(codes.device)
-    bags = zip(chunk.rows.split(chunk.sizes), codes.split(chunk.sizes), l1, strict=True)
+    capture.refuse_twin(codes.device)
+    bags = zip(chunk.rows.split(chunk.sizes), codes.split(chunk.sizes), chunk.l1, strict=True)
     fitted, atoms, *rest = zip(*(_fit_bag(*bag, max_iter, tol) for bag in bags), strict=True)
     fields = zip(rest, (torch.float64, torch.int64, torch.bool), strict=True)
     per_bag = (torch.tensor(values, dtype=dtype, device="cpu") for values, dtype in fields)

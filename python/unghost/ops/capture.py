@@ -1,12 +1,45 @@
-"""CUDA graph capture, during which the host can neither read from the device nor upload to it."""
+"""Living with what records calls and does not run them: torch's tracers, and CUDA graphs.
 
-from collections.abc import Sequence
-from itertools import accumulate, groupby
+While a graph is captured, the host can neither read from the device nor upload to it.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import groupby
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run `function` as written under `torch.compile`.
+
+    Compiled code frees a tensor after its last use, and a kernel's address does not count as one.
+    """
+    uncompiled: Callable[_P, _R] | None = None
+
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        nonlocal uncompiled
+        if torch.jit.is_tracing():  # the trace would return uninitialised memory
+            raise UnghostError(
+                f"torch.jit.trace cannot record {function.__name__}; call it outside the trace."
+            )
+        if uncompiled is None:
+            # torch.compiler.disable imports the compiler, which takes seconds.
+            if "torch._dynamo" not in sys.modules:
+                return function(*args, **kwargs)
+            uncompiled = torch.compiler.disable(function)
+        return uncompiled(*args, **kwargs)
+
+    return call
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -44,9 +77,7 @@ def constants(values: Sequence[float], dtype: torch.dtype, device: torch.device)
 
 def starts(sizes: Sequence[int], device: torch.device) -> Tensor:
     """Return where each of the parts of `sizes` starts, and where the last one ends."""
-    if is_capturing(device):  # equal sizes are one run, and their sums would be many
-        return constants([0, *sizes], torch.int64, device).cumsum(0)
-    return constants([0, *accumulate(sizes)], torch.int64, device)
+    return constants([0, *sizes], torch.int64, device).cumsum(0)
 
 
 def owners(sizes: Sequence[int], device: torch.device) -> Tensor:

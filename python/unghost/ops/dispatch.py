@@ -1,4 +1,4 @@
-"""Which implementation of an op runs."""
+"""Which back end of an op runs, and where."""
 
 import warnings
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from unghost import _native
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.ops import _capture
+from unghost.ops import capture
 
 _ALL_CPU_LEVELS = {
     "cpu-avx512": _native.Isa.AVX512,
@@ -39,6 +40,16 @@ def choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> s
     return _BEST_CPU if kind == "cpu" else "torch"
 
 
+def address(tensor: Tensor | None) -> int:
+    """Return the pointer to an array that a kernel can do without."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def cpu_workers(backend: str) -> tuple[_native.Isa, int]:
+    """Return the instruction set and the number of threads for a CPU kernel."""
+    return CPU_LEVELS[backend], torch.get_num_threads()
+
+
 @contextmanager
 def cuda_queue(device: torch.device) -> Iterator[tuple[int, int]]:
     """Make `device` current, and give its index and the address of its current stream."""
@@ -55,7 +66,7 @@ def why_no_cuda(index: int) -> str:
             "which says what is missing"
         )
     # This starts the CUDA runtime, and a failure that capture caused would be remembered.
-    _capture.refuse(
+    capture.refuse(
         torch.device("cuda", index), "The first call on a GPU", "warm up with one before"
     )
     with torch.cuda.device(index):

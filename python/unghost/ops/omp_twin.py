@@ -1,15 +1,47 @@
 """OMP in plain torch: the specification, the test oracle and the path for other devices."""
 
+from dataclasses import dataclass
+from enum import IntEnum
+
 import torch
 from torch import Tensor
 
-from unghost.ops._omp_result import OMPResult, Stop
 from unghost.ops.matmul import matmul
 
 # The same thresholds as in csrc/omp/omp.h, for a unit target and unit atoms.
 UNCORRELATED = 2e-7  # an atom's |correlation| with the residual
 DEPENDENT = 1e-3  # an atom's distance from the span of the chosen ones
 VANISHED = 1e-5  # the residual's length
+
+
+class Stop(IntEnum):
+    """Why the pursuit of one target ended."""
+
+    # The values are those of `Stop` in csrc/omp/omp.h.
+    MAX_ATOMS = 0
+    """`max_atoms` atoms were chosen."""
+    EXHAUSTED = 1
+    """Each atom left is zero, filtered, dependent on the chosen ones or uncorrelated."""
+    FILTERED = 2
+    """`max_cosine` dropped every non-zero atom, so nothing was removed."""
+    VANISHED = 3
+    """The chosen atoms span the target, so the unit target stands in for the residual."""
+
+
+@dataclass(frozen=True, eq=False)
+class OMPResult:
+    """One row per target."""
+
+    residual: Tensor
+    """[B, d], of unit length and orthogonal to the chosen atoms (but see `Stop.VANISHED`)."""
+    support: Tensor
+    """[B, max_atoms] int64: the chosen atoms in order of selection, padded with -1."""
+    coefficients: Tensor
+    """[B, max_atoms]: the least-squares fit of the unit target by the unit atoms, padded with 0."""
+    stop: Tensor
+    """[B] int64 values of `Stop`."""
+    backend: str
+    """Which of `ops.backends()` ran."""
 
 
 def _dots(rows: Tensor, vectors: Tensor) -> Tensor:

@@ -1,15 +1,60 @@
 """Cross-attention in plain torch: the specification of csrc/attention."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from unghost.ops import _omp_twin
-from unghost.ops._attention_result import AttentionResult, AttentionTask, empty_output
-from unghost.ops._checks import compute_dtype
-from unghost.ops._omp_result import Stop
+from unghost.ops import omp_twin
+from unghost.ops.checks import compute_dtype
 from unghost.ops.matmul import matmul
+from unghost.ops.omp_twin import Stop
 
-PIECE_FLOATS = 1 << 24  # queries go in pieces, so that their probabilities take at most this many
+_PIECE_FLOATS = 1 << 24  # queries go in pieces, whose probabilities take at most this many
+
+
+class AttentionTask(NamedTuple):
+    """Checked arguments, all on one device."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    targets: Tensor
+    """[B, T] bool."""
+    heat_tokens: Tensor
+    """[B, W, T] bool."""
+    atoms: Tensor | None
+    """[B or 1, H, K, d] contiguous, rows of unit length or zero. None if the keys stay."""
+    beta: float
+    max_atoms: int
+    """At most K."""
+    limit: float
+    """The |cosine| from which atoms are dropped."""
+    sequential: bool
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionResult:
+    """The attention's output, and where it went."""
+
+    output: Tensor
+    """[B, H, N, d] in the dtype of `q`, its first three axes in the same order in memory."""
+    heat: Tensor
+    """[B, N], or [B, W, N] with `heat_tokens`: the mean probability over heads and tokens."""
+    keys: Tensor
+    """[B, H, T, d]: the keys that were used."""
+    backend: str
+    """Which of `ops.backends()` ran."""
+
+
+def empty_output(q: Tensor) -> Tensor:
+    """Return a dense tensor laid out like `q`, so that merging the heads again needs no copy."""
+    strides = q.stride()
+    order = sorted(range(3), key=lambda axis: (strides[axis] != 0, -strides[axis]))
+    dense = q.new_empty([*(q.shape[axis] for axis in order), q.shape[3]])
+    return dense.permute(*(order.index(axis) for axis in range(3)), 3)
 
 
 def attend(task: AttentionTask) -> AttentionResult:
@@ -26,7 +71,7 @@ def attend(task: AttentionTask) -> AttentionResult:
     weights = weights / weights.sum(2, keepdim=True).clamp_min(1)
     output = empty_output(task.q)
     heat = keys.new_empty((batch, weights.shape[1], task.q.shape[2]))
-    piece = max(PIECE_FLOATS // max(batch * heads * tokens, 1), 1)
+    piece = max(_PIECE_FLOATS // max(batch * heads * tokens, 1), 1)
     for first in range(0, task.q.shape[2], piece):
         rows = slice(first, first + piece)
         logits = matmul(task.q[:, :, rows].to(dtype), keys.mT * task.scale)
@@ -47,7 +92,7 @@ def _orthogonalise(keys: Tensor, atoms: Tensor, task: AttentionTask) -> Tensor:
 
 
 def _project(keys: Tensor, units: Tensor, atoms: Tensor, task: AttentionTask) -> Tensor:
-    found = _omp_twin.pursue(units, atoms, task.max_atoms, task.limit)
+    found = omp_twin.pursue(units, atoms, task.max_atoms, task.limit)
     left = (keys * found.residual).sum(1, keepdim=True) * found.residual
     left = torch.where(found.stop[:, None] == Stop.VANISHED, 0, left)
     return torch.where(found.support[:, :1] < 0, keys, left + (1 - task.beta) * (keys - left))

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unghost.ops._attention import cross_attention
-from unghost.ops._omp import omp
-from unghost.ops._semi_nmf import semi_nmf
+from unghost.ops import cross_attention, omp, semi_nmf
 
 
 def _normal(*shape: int) -> Tensor:
