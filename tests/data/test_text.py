@@ -14,7 +14,7 @@ def read(tmp_path, data):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
     assert read(tmp_path, TEXT.replace("\n", newline).encode(encoding)) == TEXT
@@ -31,7 +31,12 @@ def test_composes_accents_and_drops_invisible_marks(tmp_path):
         (bytes(100), "binary"),
         (b"PK\x03\x04", "save it as CSV"),
         (b"{\\rtf1 cat}", "plain text"),
-        ("кошка".encode("cp1251"), "encoding"),
+        ("кошка".encode("cp1251"), "save it as UTF-8"),
+        ("żółw".encode("cp1250"), "save it as UTF-8"),
+        ("café".encode("cp1252"), "save it as UTF-8"),
+        ("café".encode("mac-roman"), "save it as UTF-8"),
+        ("猫\n犬".encode("shift-jis"), "save it as UTF-8"),
+        ("貓\n狗".encode("big5"), "save it as UTF-8"),
         ("café\n".encode() + "crème\n".encode("cp1252"), "mixed"),
         ("cat".encode("utf-16")[:-1], "encoding"),
     ],
@@ -79,3 +84,12 @@ def test_json_in_prose(wrapper):
 def test_broken_json_is_never_read_in_part(text, message):
     with pytest.raises(UnghostError, match=message):
         parse_json(text, "reply")
+
+
+@pytest.mark.parametrize("wrapper", ["%s", "Here:\n```json\n%s\n```"])
+def test_a_repeated_key_is_merged_or_refused(wrapper):
+    text = '{"cat": {"a": ["dog"]}, "n": 1, "cat": {"a": ["fox"], "b": ["rug"]}, "n": 1}'
+    assert parse_json(wrapper % text, "d") == {"cat": {"a": ["dog", "fox"], "b": ["rug"]}, "n": 1}
+    for clash in ('{"size": [1, 2], "size": [3, 4]}', '{"size": ["a"], "size": {"b": ["c"]}}'):
+        with pytest.raises(UnghostError, match="d: the key 'size' occurs twice"):
+            parse_json(wrapper % clash, "d")

@@ -22,11 +22,7 @@ def read(tmp_path):
     ("suffix", "text"),
     [
         (".txt", "cat\n@\nhot dog"),
-        ("", "\ufeff# pets\r\n cat \t# a pet\r\n\r\n@\r\nhot\xa0 dog\r\ncat\r\n"),
-        (".txt", "Distractors:\n- cat\n- @\n- hot dog\n"),
-        (".txt", "1. cat\n2. @\n3. hot dog\n"),
-        (".txt", "0 cat\n1 @\n2 hot dog\n"),
-        (".txt", '"cat",\n"@",\n"hot dog"\n'),
+        ("", "\ufeff# pets\r\n cat \r\n\r\n@\r\nhot\xa0 dog\r\ncat\r\n"),
         (".txt", "Sure!\n```text\ncat\n@\nhot dog\n```\nEnjoy."),
         (".txt", "n02121620\tcat\nn01440764\t@\nn07697537\thot dog\n"),
         (".txt", 'Here you are:\n```json\n["cat", "@", "hot dog"]\n```'),
@@ -65,15 +61,48 @@ def test_every_form_gives_the_same_list(read, suffix, text):
         ["1 dog", "2 dogs", "3 dogs"],
         ["player #7", '12" pizza', "[MASK] dog", "Cat", "cat"],
         ["cat", "label", "dog"],
+        ["1 person", "2 people", "3 people"],
+        ["737-800", "320", "1984"],
     ],
 )
 def test_entries_that_resemble_markup_are_kept(read, words):
     assert read(".txt", "\n".join(words)) == words
 
 
-def test_a_first_row_without_an_id_is_not_dropped_silently(read):
-    with pytest.warns(UnghostWarning, match="above line 2"):
-        assert read(".csv", ",cat\n2,dog\n3,sofa") == ["dog", "sofa"]
+@pytest.mark.parametrize(
+    "words",
+    [
+        ['sign that says: ["stop"]', "cat"],
+        ["Distractors:", "cat"],
+        ["- cat", "- dog"],
+        ["1. FC Köln", "2. Bundesliga"],
+        ["0 cats", "1 dog"],
+        ["jersey # 7", "cat"],
+        ["#metoo", "cat"],
+        ['"cat",', '"dog"'],
+    ],
+)
+def test_a_line_is_an_entry_as_it_stands_and_markup_warns(read, words):
+    with pytest.warns(UnghostWarning, match="as it stands"):
+        assert read(".txt", "\n".join(words)) == words
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("cat,dog,747,911", ["cat", "dog", "747", "911"]),
+        ("label,maker\n737-800,Boeing\n320,Airbus", ["737-800", "320"]),
+        ("word\n747\nname, tag\ncat", ["747", "name, tag", "cat"]),
+        ("cat\n747\ndog", ["cat", "747", "dog"]),
+        (",Tier\n0,cat\n1,dog", ["cat", "dog"]),
+    ],
+)
+def test_no_cell_is_dropped_and_no_column_changed(read, text, words):
+    assert read(".csv", text) == words
+
+
+def test_a_repeated_key_loses_no_words(read):
+    assert read(".json", '{"words": ["cat"], "words": ["dog", "cat"]}') == ["cat", "dog"]
 
 
 @pytest.mark.parametrize("table", ["word\ncat\nTotal", "1,cat\n2,Total", "word,n\ncat,1\ntotal,2"])
@@ -92,6 +121,12 @@ def test_an_entry_that_is_also_a_column_name(read):
         (".txt", "label\ncat", ["label", "cat"], "header"),
         (".csv", "cat\nlabel\ndog", ["cat", "label", "dog"], "line 2"),
         (".csv", "target,distractor\ncat,dog\nbus,car", ["dog", "car"], "'target' is ignored"),
+        (".csv", "Person\nObject\ncar", ["Person", "Object", "car"], "line 2"),
+        (".csv", "Person\nWord\ncar", ["Person", "Word", "car"], "line 2"),
+        (".csv", "cat\n\nword\n\ncar", ["cat", "word", "car"], "line 3"),
+        (".csv", "object\ncar", ["object", "car"], "line 1"),
+        (".csv", "name,maker\n747,Boeing\n320,Airbus", ["747", "320"], "only numbers"),
+        (".csv", "747,Boeing\n320,Airbus", ["Boeing", "Airbus"], "'747' is taken for an id"),
         (".csv", "Animals\ncat\ndog", ["Animals", "cat", "dog"], "line 1"),
     ],
 )
@@ -112,6 +147,10 @@ def test_a_doubtful_line_is_kept_with_a_warning(read, suffix, text, words, messa
         (".json", 'Here:\n```json\n["a"\n "b"]\n```', "line 4"),
         (".csv", "cat,animal\nsofa,furniture", "line 1: cannot tell which column"),
         (".csv", "cat\n@\ndog", "line 2: cannot tell which column"),
+        (".csv", ",cat\n2,dog\n3,sofa", "line 2: cannot tell .* where they start"),
+        (".csv", "cat,animal\nlabel,thing\ndog,animal", "cannot tell which column"),
+        (".json", '{"0": "cat", "0": "dog"}', "key '0' occurs twice"),
+        (".txt", '["stop"] sign\ncat', "line 1.*not valid JSON"),
         (".csv", "prompt,distractor\ncat,dog", "'prompt' and 'distractor'"),
         (".csv", "id,word\n1,cat\n2,@", "line 3 has more cells"),
         (".csv", 'word\n"cat\ndog', "line 2: not valid CSV"),

@@ -98,17 +98,18 @@ def require_new(*paths: Path) -> None:
 
 
 Location = str | os.PathLike[str]
-_URL = re.compile(r"[a-z][a-z0-9+]+(::|://)", re.IGNORECASE)
+# With fsspec's chains ("zip::s3://"), and with one slash, since pathlib collapses the two.
+_URL = re.compile(r"(\w+::)*[a-z][a-z0-9+]+://|(https?|ftp|s3|gs):/", re.IGNORECASE)
 _PYARROW_SCHEMES = ("s3:", "gs:", "gcs:", "abfs:", "abfss:", "hdfs:")
 _SECRETS = re.compile(r"(?<=://).*@|\?.*")
 
 
 def is_url(location: Location) -> bool:
-    return isinstance(location, str) and _URL.match(location) is not None
+    return _URL.match(os.fspath(location)) is not None
 
 
 class Storage:
-    """Files are named by relative paths with `/`. `str(place)` holds no credentials."""
+    """Files are named by relative paths with `/`. `str(storage)` holds no credentials."""
 
     def __init__(self, location: Location) -> None:
         from fsspec.implementations.local import LocalFileSystem
@@ -191,9 +192,6 @@ class Storage:
 
     def require_new(self, names: Iterable[str]) -> None:
         """Before the work starts: the folder can be written, and holds none of these files."""
-        if self.folder is not None:
-            require_new(*map(make_folder(self.folder).joinpath, names))
-            return
         for name in names:
             if self.exists(name):
                 raise UnghostError(
@@ -231,6 +229,8 @@ class Storage:
         import pyarrow.fs
         from fsspec.implementations.arrow import ArrowFSWrapper
 
+        if "://" not in self.location:
+            raise UnghostError("A URL needs its two slashes: pass it as a string, not as a Path.")
         try:
             if "?" not in self.location:  # options in a query are pyarrow's notation
                 try:

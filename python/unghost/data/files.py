@@ -1,15 +1,12 @@
 """Opening a path that a user gave, with a one-line error for each way it can be wrong."""
 
 import os
-import re
 import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
 from unghost._utils.errors import UnghostError
-
-# One slash too, since pathlib collapses the two of "https://".
-_URL = re.compile(r"(?:https?|ftp|s3|gs):/", re.IGNORECASE)
+from unghost._utils.storage import is_url
 
 
 def describe(path: str | os.PathLike[str]) -> str:
@@ -17,10 +14,6 @@ def describe(path: str | os.PathLike[str]) -> str:
     name = os.fsdecode(path)
     name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:400])
     return f"'{name}'"
-
-
-def is_url(name: str) -> bool:
-    return _URL.match(name) is not None
 
 
 def suffix_of(name: str) -> str:

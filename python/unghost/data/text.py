@@ -1,10 +1,10 @@
 """Decoding users' text files, and the JSON in them."""
 
-import codecs
 import json
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Any
 
 from unghost._utils.errors import UnghostError
@@ -13,18 +13,14 @@ from unghost.data.files import describe, open_file
 
 MAX_TEXT_BYTES = 64 * 2**20
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _DOCUMENTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"{\\rtf")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # Stray byte-order marks, zero-width spaces, and the colour codes of redirected terminal output.
 _INVISIBLE = re.compile(r"[\ufeff\u200b]|\x1b\[[\d;]*[mK]")
+_LINE = re.compile(r".*\n|.+")
+# "#2.png" and "#1 fan" are entries. Spreadsheets quote a comment that holds their delimiter.
+_COMMENT = re.compile(r'^[ \t]*((#+|//)([ \t].*)?|"# .*"[,;\t]*|```\w*[ \t]*)$', re.MULTILINE)
+_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _FENCE = re.compile(r"```[ \t]*(?:json\w*)?\s*(?=[\[{])", re.IGNORECASE)
 _OPENING_A_LINE = re.compile(r"^[ \t]*(?=[\[{])", re.MULTILINE)
 _OPENING = re.compile(r"(?=[\[{])")
@@ -60,7 +56,15 @@ def read_text(
         raise UnghostError(
             f"{name} is a spreadsheet, document or archive; save it as CSV or plain text."
         )
-    text = _decode(data, name).rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
+    try:
+        # UTF-8, 16 or 32. Code pages cannot be told apart, so none is tried.
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise UnghostError(
+            f"{name} is binary, or in an old or mixed encoding; save it as UTF-8 text "
+            "(in Excel, as CSV UTF-8)."
+        ) from None
+    text = text.rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
     text = _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
@@ -76,53 +80,64 @@ def visible(text: str) -> str:
     return _CONTROL.sub("", _INVISIBLE.sub("", text))
 
 
-def _decode(data: bytes, name: str) -> str:
-    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    encoding = marked or _unmarked_utf16(data) or "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding == "utf-8" and not marked and _is_western(data):
-            return data.decode("cp1252")
-    if b"\0" in data and not marked:
-        raise UnghostError(f"{name} is a binary file; pass plain text, saved as UTF-8.")
-    raise UnghostError(f"{name} is in an unknown or mixed encoding; save it as UTF-8.")
+def lines(text: str) -> Iterator[str]:
+    """Yield the lines with their ends, without a copy of the whole text."""
+    return (match[0] for match in _LINE.finditer(text))
 
 
-def _unmarked_utf16(data: bytes) -> str | None:
-    """Recognise UTF-16 by the zero in every other byte of its Latin letters."""
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) <= len(data) / 8 or min(even, odd) > max(even, odd) / 8:
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+def filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield the number and the text of each line that is not blank."""
+    return ((n, line.rstrip("\n")) for n, line in enumerate(lines(text), 1) if line.strip())
 
 
-def _is_western(data: bytes) -> bool:
-    """Tell Windows-1252 from what it would turn into nonsense: it decodes nearly any bytes."""
-    undefined = rb"[\x81\x8d\x8f\x90\x9d]"
-    other_script = rb"[\x80-\x9f\xa1-\xff]{4}"
-    some_utf8 = rb"\xc3[\xa1-\xbf]|\xe2\x80[\x90-\xa6]"
-    return not re.search(b"|".join((undefined, other_script, some_utf8)), data)
+def without_comments(text: str) -> str:
+    """Blank comment lines, and what an LLM wrote around its code fences. Lines keep their place."""
+    if len(parts := _FENCED.split(text)) > 1:
+        text = "".join("\n" + p if i % 2 else "\n" * p.count("\n") for i, p in enumerate(parts))
+    return _COMMENT.sub("", text)
 
 
-def parse_json(text: str, source: str) -> Any:
-    """Parse JSON, also where an LLM has put a code fence or prose around it.
+def merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object that loses nothing to a repeated key: words are joined, or it raises."""
+    content = dict(pairs)
+    if len(content) == len(pairs):
+        return content
+    content = {}
+    for key, value in pairs:
+        earlier = content.setdefault(key, value)
+        if isinstance(earlier, dict) and isinstance(value, dict) and earlier != value:
+            content[key] = merged([*earlier.items(), *value.items()])
+        elif _are_words(earlier) and _are_words(value) and earlier != value:
+            content[key] = list(dict.fromkeys(earlier + value))
+        elif earlier is not value and earlier != value:
+            raise UnghostError(f"the key {key[:60]!r} occurs twice, with other values; keep one")
+    return content
+
+
+def _are_words(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(word, str) for word in value)
+
+
+def parse_json(text: str, source: str, *, in_prose: bool = True) -> Any:
+    """Parse JSON. `in_prose` also finds it where an LLM has put a code fence or prose around it.
 
     `source` names the text in errors, whose line numbers count from the start of `text`.
     """
     text = text.removeprefix("\ufeff")
     try:
         try:
-            return json.loads(text)
+            return json.loads(text, object_pairs_hook=merged)
         except json.JSONDecodeError:
-            return _embedded_json(text, source)
+            if not in_prose:
+                raise
+            return _embedded_json(text)
     except json.JSONDecodeError as error:
         raise UnghostError(
             f"{source}, line {error.lineno}, column {error.colno}: not valid JSON "
             f"({error.msg}); check the quotes, commas and brackets there."
         ) from None
-    except UnghostError:
-        raise
+    except UnghostError as error:
+        raise UnghostError(f"{source}: {error}.") from None
     except (RecursionError, ValueError):
         raise UnghostError(
             f"{source} holds JSON that is nested too deeply or has too long a number; "
@@ -130,17 +145,15 @@ def parse_json(text: str, source: str) -> Any:
         ) from None
 
 
-def _embedded_json(text: str, source: str) -> Any:
+def _embedded_json(text: str) -> Any:
     # Only one start is tried: trying later ones would return a piece of a broken document.
     start = _FENCE.search(text) or _first_opening(text)
     if start is None:
-        raise UnghostError(f'{source} holds no JSON list or object; write one, as in ["cat"].')
-    value, end = json.JSONDecoder().raw_decode(text, start.end())
+        raise UnghostError('it holds no JSON list or object; write one, as in ["cat"]')
+    value, end = json.JSONDecoder(object_pairs_hook=merged).raw_decode(text, start.end())
     if more := _MORE_JSON.search(text[end:]):
         line = text.count("\n", 0, end + more.end()) + 1
-        raise UnghostError(
-            f"{source}, line {line}: more JSON follows the first value; keep only one."
-        )
+        raise UnghostError(f"line {line}: more JSON follows the first value; keep only one")
     return value
 
 

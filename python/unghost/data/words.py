@@ -1,4 +1,7 @@
-"""Lists of prompts or distractors, from text, CSV, TSV or JSON files."""
+"""Lists of prompts or distractors, from text, CSV, TSV or JSON files.
+
+Nothing is dropped or cut on a guess: what could be read in two ways gets a warning or an error.
+"""
 
 import os
 import re
@@ -8,16 +11,16 @@ from typing import Any
 
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.data.files import describe
-from unghost.data.tables import header_rank, is_id, table_words
-from unghost.data.text import parse_json, read_text
+from unghost.data.tables import Row, column_name, header_rank, is_id, read_table
+from unghost.data.text import filled_lines, parse_json, read_text, without_comments
 
-_COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
-_TRAILING_COMMENT = re.compile(r"\s#\s.*")
-_JSON = re.compile(r'(?:^|:|```(?:json)?)[ \t]*[\[{][\s\[{]{0,200}["\'\]}]', re.MULTILINE)
-_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_BULLET = re.compile(r"(?:[-*\u2022]|\d+[.):]) ")
-_NUMBER = re.compile(r"(\d+)[ ,;] ?(?=\S)")
-_QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|\u201c(.*)\u201d")
+_STARTS_AS_JSON = re.compile(r"\s*[\[{][\s\[{]{0,200}[\"'\]}]")
+# Bullets, numbering, comments, quotes, JSON, headings and ends of a list's items.
+_MARKUP = re.compile(
+    r"^([-*\u2022] |\d+[.):] |\d+[,;]\D|#\D)|\s#\s|^[\"'\u201c].*[\"'\u201d]$|[\[{]\"|[,;:]$"
+)
+_TARGETS = re.compile(r"(target|class|label)(e?s| ?names?)?")
+_HOW_TO_NAME = "add a header row that calls their column 'word'"
 
 
 def read_words(path: str | os.PathLike[str]) -> list[str]:
@@ -28,21 +31,21 @@ def read_words(path: str | os.PathLike[str]) -> list[str]:
 def parse_words(text: str, path: str | os.PathLike[str]) -> list[str]:
     """`read_words` for a file that has been read already."""
     source, suffix = describe(path), Path(path).suffix.lower()
-    text = _inside_fences(text)
-    uncommented = _COMMENT_LINE.sub("", text)
-    lines = [line.strip() for line in uncommented.split("\n") if line.strip()]
+    text = without_comments(text)
+    lines = list(filled_lines(text))
     if not lines:
         entries = []
     elif suffix in (".jsonl", ".ndjson"):
-        entries = _json_words(_json_lines(uncommented, source), source)
+        records = [parse_json(line, f"{source}, record on line {n}") for n, line in lines]
+        entries = _json_words(records, source)
     elif suffix in (".csv", ".tsv"):
-        entries = table_words(text, source)
-    elif suffix == ".json" or _JSON.search(uncommented):
-        entries = _json_words(parse_json(uncommented, source), source)
-    elif sum("\t" in _TRAILING_COMMENT.sub("", line).strip() for line in lines) > len(lines) / 2:
-        entries = table_words(text, source)  # Excel's "Unicode Text" is a TSV named .txt
+        entries = _table_words(text, source)
+    elif suffix == ".json" or _STARTS_AS_JSON.match(text):
+        entries = _json_words(parse_json(text, source, in_prose=suffix == ".json"), source)
+    elif sum("\t" in line.strip() for _, line in lines) > len(lines) / 2:
+        entries = _table_words(text, source)  # Excel's "Unicode Text" is a TSV named .txt
     else:
-        entries = _line_words(uncommented, source)
+        entries = _line_words([line.strip() for _, line in lines], source)
 
     words = list(dict.fromkeys(filter(None, (" ".join(entry.split()) for entry in entries))))
     if not words:
@@ -50,60 +53,124 @@ def parse_words(text: str, path: str | os.PathLike[str]) -> list[str]:
     return words
 
 
-def _inside_fences(text: str) -> str:
-    """Blank what an LLM wrote around its code fences, keeping the lines' numbers."""
-    parts = _FENCED.split(text)
-    if len(parts) == 1:
-        return text
-    return "".join(
-        "\n" + part if inside % 2 else "\n" * part.count("\n") for inside, part in enumerate(parts)
-    )
-
-
-def _line_words(text: str, source: str) -> list[str]:
-    lines = [" ".join(_TRAILING_COMMENT.sub("", line).split()) for line in text.split("\n")]
-    # A line that ends in a colon introduces a list, and a comma at the end continues one.
-    lines = [line.rstrip(",; ") for line in lines if not line.endswith(":")]
-    entries = [_unquoted(line) for line in _without_markers([line for line in lines if line])]
-
-    if len(entries) == 1 and re.search("[,;]", entries[0]):
+def _line_words(entries: list[str], source: str) -> list[str]:
+    """A line is an entry, as it stands."""
+    first = entries[0]
+    if marked := next(filter(_MARKUP.search, entries), None):
+        doubt = "delete any bullets, numbers, quotes, comments and headings that are not meant"
+        _warn(f"{source}: {marked[:60]!r} is read as it stands; {doubt}.")
+    elif len(entries) > 1 and all(e.startswith(f"{n} ") for n, e in enumerate(entries)):
+        _warn(f"{source}: {first[:60]!r} is read as it stands; delete the numbers if they are ids.")
+    elif len(entries) == 1 and re.search("[,;]", first):
         _warn(
             f"{source} has one line, which is read as one entry; "
             "if it is a list, put each entry on its own line."
         )
-    elif len(entries) > 1 and any(header_rank(c) is not None for c in re.split("[,;]", entries[0])):
+    elif len(entries) > 1 and any(header_rank(c) is not None for c in re.split("[,;]", first)):
         _warn(
-            f"{source}: {entries[0]!r} is read as an entry; "
+            f"{source}: {first!r} is read as an entry; "
             "if it is a header, delete it or name the file .csv."
         )
     return entries
 
 
-def _without_markers(lines: list[str]) -> list[str]:
-    """Strip bullets and numbering. A bare number must count the lines: "3 dogs" is a prompt."""
-    numbers = [match for line in lines if (match := _NUMBER.match(line))]
-    if len(numbers) == len(lines) > 1:
-        counted = [match[1].lstrip("0") for match in numbers]
-        for first in (0, 1):
-            if counted == [str(first + i).lstrip("0") for i in range(len(lines))]:
-                words = [match.string[match.end() :] for match in numbers]
-                # "1 dog", "2 dogs", "3 dogs" ask a model to count.
-                if not all(word.startswith(words[0]) for word in words):
-                    return words
-    return [line[match.end() :] if (match := _BULLET.match(line)) else line for line in lines]
+def _table_words(text: str, source: str) -> list[str]:
+    titles, header, body = read_table(text, source, _is_header)
+    rows = list(body)
+    if rows and rows[-1].is_total and any(len(row.filled) > 1 for row in rows):
+        rows.pop()  # only the last: anywhere else, it may be a word
+    if header is None:
+        return _unnamed_column(rows, source)
+    if _is_surely_header(header, titles, rows):
+        return _named_column(header, rows, source)
+    return _unnamed_column([*titles, header, *rows], source, doubtful=header)
 
 
-def _unquoted(line: str) -> str:
-    match = _QUOTED.fullmatch(line)
-    return "".join(match.groups("")) if match else line
+def _is_header(row: Row) -> bool:
+    named = any(header_rank(cell) is not None for cell in row.cells)
+    return named and not any(map(is_id, row.cells))
 
 
-def _json_lines(text: str, source: str) -> list[Any]:
-    return [
-        parse_json(line, f"{source}, record on line {number}")
-        for number, line in enumerate(text.split("\n"), 1)
-        if line.strip()
-    ]
+def _is_surely_header(header: Row, titles: list[Row], rows: list[Row]) -> bool:
+    """Labels and objects are also things to look for, and so is what stands above them."""
+    if len(header.filled) > 1:
+        return all(len(title.filled) < len(header.filled) for title in titles)
+    if not titles:
+        return not re.fullmatch("objects?|text", column_name(header.filled[0]))
+    # In a lone column, only a blank line sets a title apart from the entries.
+    set_apart = header.line > titles[-1].line + 1 and (not rows or rows[0].line == header.line + 1)
+    return set_apart and header_rank(header.filled[0]) == 0
+
+
+def _named_column(header: Row, rows: list[Row], source: str) -> list[str]:
+    rows = [row for row in rows if row.cells != header.cells]  # files joined end to end
+    if wide := next((row for row in rows if any(row.cells[len(header.cells) :])), None):
+        raise UnghostError(
+            f"{source}, line {wide.line} has more cells than the header; "
+            "put quotes around an entry that holds the delimiter."
+        )
+    ranks = {i: r for i, cell in enumerate(header.cells) if (r := header_rank(cell)) is not None}
+    column, *tied = [i for i, rank in ranks.items() if rank == min(ranks.values())]
+    name = header.cells[column]
+    if tied:
+        raise UnghostError(
+            f"{source}, line {header.line}: columns {name!r} and {header.cells[tied[0]]!r} could "
+            "each hold the words; keep one, or rename the others."
+        )
+    if not (words := [word for row in rows if (word := row.cell(column))]):
+        raise UnghostError(
+            f"{source} holds no words below the header on line {header.line}; "
+            f"fill in the column {name!r}, or list one entry a line in a .txt file."
+        )
+    targets = [cell for cell in header.cells if _TARGETS.fullmatch(column_name(cell))]
+    if targets and column_name(name).startswith("distractor"):
+        _warn(
+            f"{source}: column {targets[0]!r} is ignored, so all prompts share these distractors; "
+            'to give each its own, write JSON such as {"cat": ["dog"]}.'
+        )
+    elif len(header.filled) > 1 and all(word.isdecimal() for word in words):
+        _warn(
+            f"{source}: column {name!r} is read, and holds only numbers; "
+            "if the words are in another, call that one 'word'."
+        )
+    return words
+
+
+def _unnamed_column(rows: list[Row], source: str, doubtful: Row | None = None) -> list[str]:
+    """Without a header: a lone row or column, or the only column that holds more than ids."""
+    if len(rows) > 1 and any(len(row.filled) > 1 for row in rows):
+        return _column_beside_ids(rows, source)
+    words = [cell for row in rows for cell in row.filled]
+    if len(rows) > 1 and words[0][0].isupper() and not any(w[0].isupper() for w in words[1:]):
+        doubtful = doubtful or rows[0]
+    if doubtful:
+        _warn(
+            f"{source}, line {doubtful.line}: {doubtful.filled[0]!r} is read as an entry; if it is "
+            "a heading, put 'word' above the first entry and delete what comes before."
+        )
+    return words
+
+
+def _column_beside_ids(rows: list[Row], source: str) -> list[str]:
+    start = next((i for i, row in enumerate(rows) if any(map(is_id, row.cells))), 0)
+    above, body = rows[:start], rows[start:]
+    columns = {i for row in body for i, cell in enumerate(row.cells) if cell and not is_id(cell)}
+    column = min(columns, default=0)
+    first_id = next(filter(is_id, body[0].cells), "")
+    # A row with text over the ids is a header in other words. One without may be an entry.
+    is_entry = [row.filled == [row.cell(column)] and first_id != "0" for row in above[-1:]]
+    if len(columns) != 1 or any(is_entry) or sum(len(row.filled) > 1 for row in above) > 1:
+        example = next(row for row in rows if len(row.filled) > 1)
+        raise UnghostError(
+            f"{source}, line {example.line}: cannot tell which column holds the words, or where "
+            f"they start; {_HOW_TO_NAME}, or list one entry a line in a .txt file."
+        )
+    if not re.fullmatch(r"0*[01]([.,]0*)?(E\+00)?|n\d{8}|/[mg]/\w+", first_id):
+        _warn(
+            f"{source}: the words are read from {body[0].cell(column)!r} on line {body[0].line} "
+            f"down, and {first_id!r} is taken for an id; if that is wrong, {_HOW_TO_NAME}."
+        )
+    return [row.cell(column) for row in body]
 
 
 def _json_words(value: Any, source: str) -> list[str]:

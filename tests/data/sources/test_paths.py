@@ -33,6 +33,7 @@ def test_a_folder_keeps_its_ids_when_moved(files, contents):
         ("d/*/", ["a/1.jpg", "a/deep/2.PNG", "b/1.jpg"]),
         ("d/[b-c]/?.jpg", ["b/1.jpg"]),
         ("d/{b,a}/*.jpg", ["b/1.jpg", "a/1.jpg"]),
+        ("d/{a..b}/{1.{png,jpg},2}*", ["a/1.jpg", "b/1.jpg"]),
         ("**/2.*", ["d/a/deep/2.PNG"]),
         ("trip [1]", ["x [2].jpg"]),
         ("trip [1]/*", ["x [2].jpg"]),

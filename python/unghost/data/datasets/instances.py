@@ -15,7 +15,7 @@ from unghost.data.datasets.base import Sample, Skipped, is_background
 from unghost.data.datasets.paths import inside
 from unghost.data.datasets.segmentation import decode
 from unghost.data.files import describe, open_file
-from unghost.data.text import MAX_TEXT_BYTES, parse_json, read_text
+from unghost.data.text import MAX_TEXT_BYTES, merged, parse_json, read_text
 
 _LISTS = ("images", "annotations", "categories")
 
@@ -150,7 +150,7 @@ def read_json(path: Path) -> Any:
         if os.fstat(stream.fileno()).st_size <= MAX_TEXT_BYTES:
             return parse_json(read_text(path), describe(path))
         try:
-            return json.load(stream)
+            return json.load(stream, object_pairs_hook=merged)
         except (ValueError, RecursionError) as error:
             raise UnghostError(
                 f"{describe(path)} is not valid JSON ({error}); download or export it again."

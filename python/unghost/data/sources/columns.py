@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from unghost._utils.errors import UnghostError
-from unghost.data.delimited import column_name
 from unghost.data.labels import check_prompt
 from unghost.data.sources.base import escaped
+from unghost.data.tables import column_name
 from unghost.data.text import visible
 
 _IMAGE = "(image|img|photo|picture)"

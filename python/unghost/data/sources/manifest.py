@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.storage import is_url
 from unghost.data.datasets.base import Skipped
-from unghost.data.files import describe, is_url, open_file, suffix_of
+from unghost.data.files import describe, open_file, suffix_of
 from unghost.data.sources.base import Item, Source, distinct_labels, escaped, tidy
 from unghost.data.sources.coco import is_coco, open_coco
 from unghost.data.sources.columns import entries
-from unghost.data.sources.rows import Row, json_line_rows, json_rows, parquet_rows, text_rows
+from unghost.data.sources.rows import Record, json_line_rows, json_rows, parquet_rows, text_rows
 from unghost.data.text import parse_json, read_text
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
@@ -33,7 +34,7 @@ def open_manifest(path: str, image_root: str | None) -> Source:
                 f"{shown} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB for a manifest; "
                 "split it, or drop the columns that are not needed."
             )
-    rows: Iterable[Row]
+    rows: Iterable[Record]
     if suffix in (".parquet", ".pq"):
         rows = parquet_rows(path, shown)
     else:
@@ -67,7 +68,7 @@ def _is_json_lines(text: str, suffix: str) -> bool:
     return _WHOLE_DOCUMENT.match(text) is None
 
 
-def _merge(rows: Iterable[Row], name: str) -> tuple[list[Item], list[Skipped]]:
+def _merge(rows: Iterable[Record], name: str) -> tuple[list[Item], list[Skipped]]:
     """Make one item of all the rows that name an image."""
     items: dict[str, Item] = {}
     skipped = []
@@ -91,7 +92,7 @@ def _merge(rows: Iterable[Row], name: str) -> tuple[list[Item], list[Skipped]]:
     return list(items.values()), skipped
 
 
-def _item(row: Row) -> Item:
+def _item(row: Record) -> Item:
     if row.problem:
         raise UnghostError(row.problem)
     if not isinstance(row.image, str | None):

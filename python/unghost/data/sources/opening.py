@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from unghost._utils.errors import UnghostError
+from unghost._utils.storage import is_url
 from unghost.data.datasets import Skipped
-from unghost.data.files import describe, existing_path, is_url, suffix_of
+from unghost.data.files import describe, existing_path, suffix_of
 from unghost.data.sources.base import Source, distinct_labels, escaped, tidy
 from unghost.data.sources.listing import Listing
 from unghost.data.sources.manifest import SUFFIXES, open_manifest

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from itertools import product
+from itertools import islice
 from math import prod
+
+from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
 from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
@@ -13,7 +14,8 @@ from unghost.data.files import describe
 MAX_EXPANSIONS = 1_000_000
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
-_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}/]*,[^{}/]*)\}")
+_BRACES = re.compile(r"\{[^/]*(,|\.\.)[^/]*\}")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
 def has_wildcard(path: str) -> bool:
@@ -33,26 +35,20 @@ def split_pattern(pattern: str) -> tuple[str, str]:
     return folder, rest
 
 
-def expand_braces(pattern: str) -> Iterator[str]:
+def expand_braces(pattern: str) -> list[str]:
     """Expand ``{000..009}`` and ``{a,b}`` as a shell does."""
-    parts = _BRACES.split(pattern)
-    choices = [_choices(part) if i % 2 else ([part], 0) for i, part in enumerate(parts)]
-    if prod(len(values) for values, _ in choices) > MAX_EXPANSIONS:
-        raise UnghostError(
-            f"{describe(pattern)} stands for over {MAX_EXPANSIONS:,} names; check its braces."
-        )
-    return map("".join, product(*([str(v).zfill(n) for v in values] for values, n in choices)))
-
-
-def _choices(body: str) -> tuple[Sequence[str | int], int]:
-    """The values, and the width to which they are padded with zeros."""
-    if "," in body:
-        return body.split(","), 0
-    ends = body.split("..")
-    first, last = map(int, ends)
-    step = 1 if first <= last else -1
-    padded = any(end.startswith("0") and end != "0" for end in ends)
-    return range(first, last + step, step), max(map(len, ends)) if padded else 0
+    # Counted first, since braceexpand holds each range in memory.
+    count = prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(pattern))
+    try:
+        if count <= MAX_EXPANSIONS:
+            names = list(islice(braceexpand(pattern, escape=False), MAX_EXPANSIONS + 1))
+            if len(names) <= MAX_EXPANSIONS:
+                return names
+    except UnbalancedBracesError:
+        return [pattern]
+    raise UnghostError(
+        f"{describe(pattern)} stands for over {MAX_EXPANSIONS:,} names; check its braces."
+    )
 
 
 def matches(parts: list[str], patterns: list[str]) -> bool:

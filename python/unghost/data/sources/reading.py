@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import IO, NoReturn
 
 from unghost._utils.errors import UnghostError
-from unghost.data.files import describe, is_url, on_disk, open_file, unreadable
+from unghost._utils.storage import is_url
+from unghost.data.files import describe, on_disk, open_file, unreadable
 from unghost.data.sources.base import Item
 from unghost.data.sources.tars import DAMAGE, open_tar
 

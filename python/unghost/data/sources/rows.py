@@ -3,20 +3,17 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 from unghost._utils.errors import UnghostError
-from unghost.data.delimited import DELIMITERS, NO_DELIMITER, is_total, lines, read_rows, take_hint
 from unghost.data.files import open_file, suffix_of
 from unghost.data.images import image_suffixes
 from unghost.data.sources.columns import Columns, find_columns, names_images, no_image_column
+from unghost.data.tables import Row, read_table
+from unghost.data.text import filled_lines, merged, without_comments
 
-_MAX_TITLE_LINES = 30
-_COMMENT = re.compile(r"(#|//)(\s|$)|```\w*$")
 
-
-class Row(NamedTuple):
+class Record(NamedTuple):
     """Cells as the file has them, or the problem that keeps the row from being read."""
 
     place: str
@@ -26,88 +23,62 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def text_rows(text: str, source: str, *, is_table: bool) -> Iterator[Row]:
+def text_rows(text: str, source: str, *, is_table: bool) -> Iterator[Record]:
     """Read a table with a header, or else a list of paths. `is_table`: the file is named as one."""
-    text, hinted = take_hint(text)
-    head = list(islice(_filled_lines(text), _MAX_TITLE_LINES))
     suffixes = image_suffixes()
-    if header := _find_header(head, hinted or DELIMITERS, suffixes):
-        number, delimiter = header
-        # A title's quotes need not pair up.
-        body = "\n" * (number - 1) + text.split("\n", number - 1)[-1]
-        return _table_rows(read_rows(body, delimiter, source), source)
+    _, header, rows = read_table(
+        text,
+        source,
+        is_header=lambda row: any(map(names_images, row.cells)),
+        is_body=lambda row: any(suffix_of(cell) in suffixes for cell in row.cells),
+    )
+    if header:
+        return _table_rows(header.cells, rows, source)
     # With no header, only a column of paths alone can be told for what it is.
-    first = head[0][1] if head else ""
+    paths = [(number, line.strip()) for number, line in filled_lines(without_comments(text))]
+    first = paths[0][1] if paths else ""
     cells = re.split(r"\s*[,;|\t]\s*| (?=\d+$)", first.replace('"', ""))
     is_image = [suffix_of(cell) in suffixes for cell in cells]
-    if any(is_image[:-1]) or (is_table and head and not is_image[-1]):
+    if any(is_image[:-1]) or (is_table and paths and not is_image[-1]):
         raise no_image_column(cells, source)
     # Windows' "Copy as path" adds quotes.
-    return (Row(f"line {n}", re.sub('^"(.*)"$', r"\1", line)) for n, line in _filled_lines(text))
+    return (Record(f"line {n}", re.sub('^"(.*)"$', r"\1", path)) for n, path in paths)
 
 
-def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(lines(text), 1):
-        if (line := line.strip()) and not _COMMENT.match(line):
-            yield number, line
-
-
-def _find_header(
-    head: list[tuple[int, str]], delimiters: str, suffixes: frozenset[str]
-) -> tuple[int, str] | None:
-    """The header's line and the delimiter. A title may say "Images" too, but is narrower."""
-    best, best_width = None, 0
-    for number, line in head:
-        splits = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
-        if any(suffix_of(cell) in suffixes for cells in splits.values() for cell in cells):
-            break  # the body has begun
-        for delimiter, cells in splits.items():
-            width = sum(map(bool, cells))
-            if (width > best_width or best_width == 1) and any(map(names_images, cells)):
-                # Under a one-column header, a comma is part of the path.
-                splitting = any(d in line for d in delimiters)
-                best, best_width = (number, delimiter if splitting else NO_DELIMITER), width
-    return best
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
-
-
-def _table_rows(rows: Iterator[tuple[int, list[str]]], source: str) -> Iterator[Row]:
-    _, header = next(rows)
+def _table_rows(header: list[str], rows: Iterator[Row], source: str) -> Iterator[Record]:
     columns = find_columns(header, source)
     if columns.image is None:
         raise no_image_column(header, source)
     width = max(i for i, name in enumerate(header, 1) if name)
-    for number, cells in rows:
-        if cells == header or (_COMMENT.match(cells[0]) and not any(cells[1:])):
-            continue  # a header repeats where files were joined end to end
-        if is_total(cells):
+    for row in rows:
+        # A header repeats where files were joined end to end, or under a title that reads as one.
+        if row.is_total or ("." not in (image := row.cell(columns.image)) and names_images(image)):
             continue
-        if any(cells[width:]):
+        if any(row.cells[width:]):
             problem = "it has more cells than the header; quote a cell that holds the delimiter"
-            yield Row(f"line {number}", problem=problem)
+            yield Record(f"line {row.line}", problem=problem)
         else:
-            yield _row(f"line {number}", cells, columns)
+            yield _row(f"line {row.line}", row.cells, columns)
 
 
-def _row(place: str, cells: Sequence[Any], columns: Columns) -> Row:
-    return Row(place, *(cells[i] if i is not None and i < len(cells) else None for i in columns))
+def _row(place: str, cells: Sequence[Any], columns: Columns) -> Record:
+    return Record(place, *(cells[i] if i is not None and i < len(cells) else None for i in columns))
 
 
-def json_line_rows(text: str, source: str) -> Iterator[Row]:
-    for number, line in _filled_lines(text):
+def json_line_rows(text: str, source: str) -> Iterator[Record]:
+    for number, line in filled_lines(without_comments(text)):
         try:
-            record = json.loads(line.removesuffix(","))
+            record = json.loads(line.strip().removesuffix(","), object_pairs_hook=merged)
+        except UnghostError as error:
+            yield Record(f"line {number}", problem=str(error))
         except (ValueError, RecursionError) as error:
             problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
-            yield Row(f"line {number}", problem=f"{problem}; write one whole record a line")
+            yield Record(f"line {number}", problem=f"{problem}; write one whole record a line")
         else:
             yield _record_row(f"line {number}", record, source)
 
 
-def json_rows(document: Any, source: str) -> Iterable[Row]:
+def json_rows(document: Any, source: str) -> Iterable[Record]:
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list)]
         if any(names_images(key) and isinstance(v, str) for key, v in document.items()):
@@ -122,16 +93,16 @@ def json_rows(document: Any, source: str) -> Iterable[Row]:
     return (_record_row(f"item {n}", record, source) for n, record in enumerate(document, 1))
 
 
-def _record_row(place: str, record: Any, source: str) -> Row:
+def _record_row(place: str, record: Any, source: str) -> Record:
     if not isinstance(record, dict):
-        return Row(place, record)
+        return Record(place, record)
     columns = find_columns(record, source)
     if columns.image is None:
-        return Row(place, problem=f"it has no key 'image' among {list(record)!r:.200}")
+        return Record(place, problem=f"it has no key 'image' among {list(record)!r:.200}")
     return _row(place, list(record.values()), columns)
 
 
-def parquet_rows(path: str, source: str) -> Iterator[Row]:
+def parquet_rows(path: str, source: str) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import pytest
+
+from unghost import UnghostError
+from unghost._utils.storage import Storage, is_url
+
+
+def test_what_is_a_url():
+    urls = ["s3://b/k", "memory://a", "zip::s3://b/k.zip", "HTTPS://x/a.jpg", Path("gs://b/k")]
+    paths = ["photos", "C://photos", "cam::1.jpg", "s3/a.jpg", Path("/a/s3://b")]
+    assert list(filter(is_url, [*urls, *paths])) == urls
+
+
+def test_a_url_given_as_a_path_makes_no_local_folder():
+    with pytest.raises(UnghostError, match="pass it as a string"):
+        Storage(Path("s3://bucket/audit"))
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_require_new(tmp_path, scheme):
+    storage = Storage(f"{scheme}{tmp_path}/out")
+    storage.require_new(["a.json"])
+    assert storage.names() == []
+    storage.write("a.json", b"mine")
+    with pytest.raises(UnghostError, match=r"a\.json already exists"):
+        storage.require_new(["a.json"])
+    assert storage.read("a.json") == b"mine"
