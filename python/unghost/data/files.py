@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -67,3 +68,36 @@ def open_file(path: str | os.PathLike[str], *, regular: bool = False) -> BinaryI
         raise UnghostError(
             f"{shown} cannot be opened ({reason}); check the path and its permissions."
         ) from error
+
+
+def scan(
+    folder: str,
+    prefix: str = "",
+    on_error: Callable[[str, OSError], None] | None = None,
+    above: tuple[str, ...] = (),
+) -> Iterator[str]:
+    """Yield `prefix` and the name of each file at any depth, in order, without hidden ones.
+
+    `on_error` is told of each folder that cannot be listed; without it, that raises.
+    """
+    if (real := os.path.realpath(folder)) in above:  # a link to a folder above it
+        return
+    try:
+        with os.scandir(folder) as found:
+            entries = sorted((e.name, _is_folder(e)) for e in found if not e.name.startswith("."))
+    except OSError as error:
+        if on_error is None:
+            raise
+        on_error(prefix.rstrip("/") or folder, error)
+        return
+    for name, is_folder in entries:
+        if is_folder:
+            below = os.path.join(folder, name)
+            yield from scan(below, f"{prefix}{name}/", on_error, (*above, real))
+        else:
+            yield prefix + name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # Unlike the entry's own method, isdir does not raise for a link to itself.
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()

@@ -12,10 +12,15 @@ import xxhash
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from unghost._utils.errors import UnghostError
-from unghost.data.arrays import array_to_image, channels_last, tensor_to_array
-from unghost.data.colour import to_srgb
 from unghost.data.files import describe, open_file
-from unghost.data.tiff import decode_page, deep_page
+from unghost.data.pixels import (
+    array_to_image,
+    channels_last,
+    decode_page,
+    deep_page,
+    tensor_to_array,
+    to_srgb,
+)
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,8 @@ from pycocotools.coco import COCO
 
 from support.tiny_datasets import CLASSES, write_coco
 from unghost import UnghostError
-from unghost.data.datasets import instances
-from unghost.data.datasets.segmentation import decode
+from unghost.data.datasets import coco as coco_module
+from unghost.data.datasets.coco import decode_mask
 
 REAL = Path(__file__).parents[4] / "shared" / "data" / "coco-dev"
 POLYGON = [[1, 2, 6, 2, 6, 5, 1, 5]]
@@ -58,7 +58,7 @@ def test_polygons_and_both_kinds_of_runs(write, opened, box, check):
 @pytest.mark.parametrize("density", [0, 0.0005, 0.5, 0.9995, 1])
 def test_compressed_runs_agree_with_pycocotools(density):
     mask = np.random.default_rng(0).random((190, 310)) < density
-    np.testing.assert_array_equal(decode(compressed(mask), 190, 310), mask)
+    np.testing.assert_array_equal(decode_mask(compressed(mask), 190, 310), mask)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_official_layout(write, opened, save, tmp_path):
 
 
 def test_a_file_beyond_the_text_limit(write, opened, monkeypatch):
-    monkeypatch.setattr(instances, "MAX_TEXT_BYTES", 10)
+    monkeypatch.setattr(coco_module, "MAX_TEXT_BYTES", 10)
     monkeypatch.setattr("unghost.data.text.MAX_TEXT_BYTES", 10)
     file = write((1, POLYGON)) / "instances.json"
     file.write_text(file.read_text(), "utf-8-sig")

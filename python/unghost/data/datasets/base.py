@@ -1,13 +1,16 @@
 """What every labelled dataset offers, whatever its layout on disk."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from PIL import Image
 
 from unghost._utils.errors import UnghostError
+from unghost.data.files import describe, on_disk
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,25 @@ class Dataset(ABC):
 def is_background(name: str) -> bool:
     """Tell whether a class name is ``background``, as labelling tools spell it."""
     return name.strip("_ ").lower() == "background"
+
+
+def inside(folder: Path, file_name: str) -> Path:
+    """Join a listed name to its folder. Links are followed: they are the user's own."""
+    name = PureWindowsPath(file_name)
+    if name.anchor or ".." in name.parts:
+        raise UnghostError(
+            f"{describe(file_name)} points outside {describe(folder)}; "
+            "make the name relative to that folder."
+        )
+    return Path(on_disk(folder, file_name))
+
+
+def folder_holding(names: tuple[str, ...], places: list[Path]) -> Path:
+    """Return the first of the places that holds any of the files."""
+    for place in places:
+        if not names or any(os.path.isfile(on_disk(place, name)) for name in names):
+            return place
+    raise UnghostError(
+        f"None of the images, such as {describe(names[0])}, is in "
+        f"{' or '.join(map(describe, dict.fromkeys(places)))}; pass the folder of the images."
+    )

@@ -6,12 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets.alignment import Photo
 from unghost.data.datasets.base import Dataset, Sample, Skipped, is_background
-from unghost.data.datasets.class_list import read_class_list
-from unghost.data.datasets.mask_files import indexed_sample, read_binary
-from unghost.data.datasets.paths import walk
-from unghost.data.files import describe
+from unghost.data.datasets.masks import UprightImage, indexed_sample, read_binary, read_class_list
+from unghost.data.files import describe, scan
 from unghost.data.images import image_suffixes
 from unghost.data.words import read_words
 
@@ -79,7 +76,7 @@ class Folder(Dataset):
             raise self._unknown(id)
         if self._values:
             return indexed_sample(id, self._images[id], self._labels[id][0][1], self._values)
-        photo = Photo.open(self._images[id])
+        photo = UprightImage.open(self._images[id])
         labels = [(name, file) for name, file in self._labels[id] if not is_background(name)]
         masks: dict[str, np.ndarray] = {}
         skipped, incomplete = [], set()
@@ -104,8 +101,8 @@ def _pictures(folder: Path, prefix: str, skipped: list[Skipped]) -> dict[str, Pa
     """Return the image files by relative path, and add the other files to `skipped`."""
     found: dict[str, Path] = {}
     suffixes = image_suffixes()
-    for file in walk(folder):
-        name = unicodedata.normalize("NFC", file.relative_to(folder).as_posix())
+    for stored in scan(str(folder)):
+        file, name = folder / stored, unicodedata.normalize("NFC", stored)
         if file.suffix.lower() not in suffixes:
             skipped.append(Skipped(prefix + name, "its suffix is not an image's"))
         elif found.setdefault(name, file) != file:

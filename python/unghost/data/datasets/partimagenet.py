@@ -5,9 +5,8 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.data.datasets.base import Dataset, Sample, Skipped
-from unghost.data.datasets.instances import Instances, read_json
-from unghost.data.datasets.paths import folder_holding
+from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding
+from unghost.data.datasets.coco import Instances, read_json
 from unghost.data.files import describe
 from unghost.data.labels import readable
 from unghost.data.wordnet import NOUN_ID

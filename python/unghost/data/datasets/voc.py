@@ -4,9 +4,8 @@ from collections import Counter
 from pathlib import Path
 
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets.base import Dataset, Sample, Skipped
-from unghost.data.datasets.mask_files import indexed_sample
-from unghost.data.datasets.paths import folder_holding, inside
+from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, inside
+from unghost.data.datasets.masks import indexed_sample
 from unghost.data.files import describe
 from unghost.data.text import read_text
 

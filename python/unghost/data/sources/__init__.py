@@ -5,7 +5,7 @@ from unghost.data.images import decode
 from unghost.data.sources.base import Item, Source
 from unghost.data.sources.images import Images, ImagesLike, NamedImage, open_images
 from unghost.data.sources.labelled import Labelled, open_labelled
-from unghost.data.sources.opening import open_source
+from unghost.data.sources.listing import open_source
 from unghost.data.sources.reading import readers
 
 __all__ = [

@@ -18,9 +18,8 @@ from unghost.data.datasets.voc import Voc
 from unghost.data.files import describe, existing_path, open_file, unreadable
 from unghost.data.sources.base import Source
 from unghost.data.sources.images import Images
-from unghost.data.sources.manifest import SUFFIXES
-from unghost.data.sources.opening import PathLike, labelled_by_folder, open_source
-from unghost.data.sources.patterns import is_pattern
+from unghost.data.sources.listing import PathLike, is_pattern, labelled_by_folder, open_source
+from unghost.data.sources.manifest import MANIFEST_SUFFIXES
 
 _HELD_OUT = ("val", "valid", "validation", "test")  # in order of preference
 _SPLITS = {*_HELD_OUT, "train", "training"}
@@ -68,7 +67,7 @@ def open_labelled(
 
 
 def _is_manifest(path: Path) -> bool:
-    if path.is_dir() or (suffix := path.suffix.lower()) not in SUFFIXES:
+    if path.is_dir() or (suffix := path.suffix.lower()) not in MANIFEST_SUFFIXES:
         return False
     return suffix != ".json" or not _has_annotations(path)
 

@@ -1,10 +1,11 @@
-"""Arrays and tensors of pixels, in any usual layout and range, as 8-bit images."""
+"""From arrays, Pillow's modes and deep TIFFs to the 8-bit sRGB that a viewer would show."""
 
+import io
 import warnings
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from unghost._utils.errors import UnghostError, UnghostWarning
 
@@ -13,6 +14,9 @@ _CHANNELS = (1, 3, 4)
 _OVERSHOOT = 0.2
 # A float image with a peak below this is on the 0..1 scale: on 0..255 it would be black.
 _UNIT_PEAK = 1.5
+_GREY = ("1", "L", "LA", "La")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_GREY, _TIFF_RGB = 1, 2
 
 
 def channels_last(array: np.ndarray, *, prefer_first: bool) -> np.ndarray:
@@ -59,7 +63,7 @@ def array_to_image(array: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
-def measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
+def _measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
     """Scale a file's 16-bit, 32-bit or float samples.
 
     A file cannot be fixed in one line as an array can, so odd values warn instead of failing.
@@ -113,7 +117,7 @@ def _to_uint8(array: np.ndarray) -> np.ndarray:
     if kind == "b":
         return array.astype(np.uint8) * np.uint8(255)
     if kind == "u" and array.itemsize <= 2:
-        return array if array.itemsize == 1 else measurements_to_uint8(array, "The image array")
+        return array if array.itemsize == 1 else _measurements_to_uint8(array, "The image array")
     if kind not in "iuf":
         raise UnghostError(
             f"An array of {array.dtype} is not an image; pass integers, floats or booleans."
@@ -137,3 +141,98 @@ def _to_uint8(array: np.ndarray) -> np.ndarray:
         )
         raise UnghostError(f"The image array spans {low:.3g}..{high:.3g}; {remedy}.")
     return _quantise(array, 0, white)
+
+
+def to_srgb(image: Image.Image, name: str) -> Image.Image:
+    """Return a new RGB image without metadata: profile applied, transparency over white."""
+    profile = image.info.get("icc_profile")
+    colour, alpha = _split_alpha(image, name)
+    if colour.mode == "LAB" or profile:
+        colour = _apply_profile(colour, profile, name)
+    result = colour.convert("RGB")
+    if alpha is not None:
+        result = Image.composite(result, Image.new("RGB", result.size, "white"), alpha)
+    # A leftover orientation or profile would be applied again if the result were loaded again.
+    result.info = {}
+    return result
+
+
+def _split_alpha(image: Image.Image, name: str) -> tuple[Image.Image, Image.Image | None]:
+    """Return the colours as L, RGB, CMYK or LAB, and the opacity if there is any."""
+    if image.mode in ("I", "F") or image.mode.startswith("I;"):
+        return _deep_grey(image, name)
+    if image.mode in ("CMYK", "LAB"):
+        return image, None
+    base = "L" if image.mode in _GREY else "RGB"
+    if image.has_transparency_data:
+        image = image.convert(base + "A")
+        return image.convert(base), image.getchannel("A")
+    return (image if image.mode == base else image.convert(base)), None
+
+
+def _deep_grey(image: Image.Image, name: str) -> tuple[Image.Image, Image.Image | None]:
+    """Scale 16-bit, 32-bit and float greys, which Pillow's own conversion clips at 255."""
+    values = np.asarray(image)
+    key = image.info.get("transparency")
+    alpha = Image.fromarray(values != key) if isinstance(key, int) else None
+    return Image.fromarray(_measurements_to_uint8(values, name)), alpha
+
+
+def _apply_profile(image: Image.Image, profile: bytes | None, name: str) -> Image.Image:
+    # Imported here since Pillow can be built without LittleCMS.
+    from PIL import ImageCms
+
+    try:
+        source = (
+            ImageCms.createProfile("LAB")
+            if image.mode == "LAB"
+            else ImageCms.ImageCmsProfile(io.BytesIO(profile or b""))
+        )
+        transform = ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), image.mode, "RGB"
+        )
+        return transform.apply(image)
+    except (ImageCms.PyCMSError, ImportError, OSError, TypeError):
+        # Converting a photo to grey often leaves its RGB profile behind, which is harmless.
+        if image.mode != "L":
+            _warn(f"{name} has a colour profile that cannot be applied; it is read as sRGB.")
+        return image
+
+
+def deep_page(stream: BinaryIO) -> Any | None:
+    """The first page, not yet decoded, of a TIFF that Pillow refuses or misreads; else None.
+
+    Those are float colour, and deep colour stored by plane.
+    """
+    signature = stream.read(4)
+    stream.seek(0)
+    if signature not in _TIFF_SIGNATURES:
+        return None
+    import tifffile
+
+    try:
+        page = tifffile.TiffFile(stream, name="image.tif").pages.first
+    except (tifffile.TiffFileError, IndexError):
+        return None  # Pillow may yet read it
+    finally:
+        stream.seek(0)
+    if page.dtype is None or page.dtype.itemsize == 1 or page.imagedepth != 1:
+        return None
+    is_float = page.dtype.kind == "f"
+    if page.photometric == _TIFF_RGB and page.samplesperpixel in (3, 4):
+        return page if page.dtype != np.uint16 or page.axes == "SYX" else None
+    if page.photometric == _TIFF_GREY and page.samplesperpixel == 1:
+        return page if is_float and page.dtype != np.float32 else None
+    return None
+
+
+def decode_page(page: Any, name: str) -> Image.Image:
+    """Decode a page from `deep_page` to 8 bits, keeping its orientation tag and colour profile."""
+    values = page.asarray()
+    if page.axes == "SYX":
+        values = np.moveaxis(values, 0, -1)
+    image = Image.fromarray(np.ascontiguousarray(_measurements_to_uint8(values, name)))
+    image.info["icc_profile"] = page.tags.valueof(ExifTags.Base.InterColorProfile.value)
+    tag = ExifTags.Base.Orientation
+    image.getexif()[tag] = int(page.tags.valueof(tag.value, 1))
+    return image
