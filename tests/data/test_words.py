@@ -151,6 +151,7 @@ def test_a_doubtful_line_is_kept_with_a_warning(read, suffix, text, words, messa
         (".csv", "cat,animal\nlabel,thing\ndog,animal", "cannot tell which column"),
         (".json", '{"0": "cat", "0": "dog"}', "key '0' occurs twice"),
         (".txt", '["stop"] sign\ncat', "line 1.*not valid JSON"),
+        (".txt", 'Here you are:\n[\n"cat"\n]', "both lines of text and JSON"),
         (".csv", "prompt,distractor\ncat,dog", "'prompt' and 'distractor'"),
         (".csv", "id,word\n1,cat\n2,@", "line 3 has more cells"),
         (".csv", 'word\n"cat\ndog', "line 2: not valid CSV"),

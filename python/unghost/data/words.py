@@ -14,7 +14,7 @@ from unghost.data.files import describe
 from unghost.data.tables import Row, column_name, header_rank, is_id, read_table
 from unghost.data.text import filled_lines, parse_json, read_text, without_comments
 
-_STARTS_AS_JSON = re.compile(r"\s*[\[{][\s\[{]{0,200}[\"'\]}]")
+_STARTS_AS_JSON = re.compile(r"\s*[\[{][\s\[{]{0,200}([\"'\]}]|$)")
 # Bullets, numbering, comments, quotes, JSON, headings and ends of a list's items.
 _MARKUP = re.compile(
     r"^([-*\u2022] |\d+[.):] |\d+[,;]\D|#\D)|\s#\s|^[\"'\u201c].*[\"'\u201d]$|[\[{]\"|[,;:]$"
@@ -56,6 +56,10 @@ def parse_words(text: str, path: str | os.PathLike[str]) -> list[str]:
 def _line_words(entries: list[str], source: str) -> list[str]:
     """A line is an entry, as it stands."""
     first = entries[0]
+    if json := next(filter(_STARTS_AS_JSON.match, entries), None):
+        raise UnghostError(
+            f"{source} has both lines of text and JSON ({json[:40]!r}); keep one of the two."
+        )
     if marked := next(filter(_MARKUP.search, entries), None):
         doubt = "delete any bullets, numbers, quotes, comments and headings that are not meant"
         _warn(f"{source}: {marked[:60]!r} is read as it stands; {doubt}.")
