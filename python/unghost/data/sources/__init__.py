@@ -5,7 +5,7 @@ from unghost.data.images import decode
 from unghost.data.sources.base import Item, Source
 from unghost.data.sources.images import Images, ImagesLike, NamedImage, open_images
 from unghost.data.sources.labelled import Labelled, open_labelled
-from unghost.data.sources.listing import open_source
+from unghost.data.sources.opening import names_one_image, open_source
 from unghost.data.sources.reading import readers
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Skipped",
     "Source",
     "decode",
+    "names_one_image",
     "open_images",
     "open_labelled",
     "open_source",

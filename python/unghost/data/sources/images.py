@@ -16,7 +16,7 @@ from unghost.data.datasets import Skipped
 from unghost.data.files import on_disk
 from unghost.data.images import ImageLike, decode, load_image
 from unghost.data.sources.base import Item, Source
-from unghost.data.sources.listing import PathLike, names_one_image, open_several, open_source
+from unghost.data.sources.opening import PathLike, names_one_image, open_several, open_source
 from unghost.data.sources.reading import Reader, is_compressed, readers
 
 ImagesLike: TypeAlias = PathLike | Iterable[ImageLike]

@@ -18,8 +18,8 @@ from unghost.data.datasets.voc import Voc
 from unghost.data.files import describe, existing_path, open_file, unreadable
 from unghost.data.sources.base import Source
 from unghost.data.sources.images import Images
-from unghost.data.sources.listing import PathLike, is_pattern, labelled_by_folder, open_source
 from unghost.data.sources.manifest import MANIFEST_SUFFIXES
+from unghost.data.sources.opening import PathLike, is_pattern, labelled_by_folder, open_source
 
 _HELD_OUT = ("val", "valid", "validation", "test")  # in order of preference
 _SPLITS = {*_HELD_OUT, "train", "training"}
