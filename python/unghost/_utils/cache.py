@@ -1,4 +1,4 @@
-"""Results kept on disk by key, in SQLite files that threads and processes can share."""
+"""Results kept on disk by key, in SQLite files."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ _LOCK_SECONDS = 20.0
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 # A child that inherits an open connection inherits SQLite's record of locks that it does not
-# hold. So a connection lasts one call, and a fork waits for that call to end.
+# hold. So a cache's connection lasts one call, and a fork waits for that call to end.
 _CONNECTED = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -55,28 +55,35 @@ class StoreError(UnghostError):
 
 
 class Store:
-    """One table, whose first column is the key. Trouble with the disk raises `StoreError`."""
+    """An open table, whose first column is the key. Trouble with the disk raises `StoreError`."""
 
-    def __init__(self, path: Path, table: str, columns: tuple[str, ...], patience: float) -> None:
-        self.path, self.patience = path.absolute(), patience  # seconds to wait for a lock
+    def __init__(self, path: Path, table: str, columns: tuple[str, ...], wait: float) -> None:
+        """`wait` is how many seconds another process may hold the lock."""
         key, values = columns[0], ", ".join(columns[1:])
         self._create = f"CREATE TABLE IF NOT EXISTS {table} ({key} BLOB PRIMARY KEY, {values})"
         self._select = f"SELECT {values} FROM {table} WHERE {key} = ?"
         self._insert = f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(columns))})"
+        self._path = path
+        with self._explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # The default rollback journal, since WAL needs shared memory that NFS cannot give.
+            self._db = sqlite3.connect(path, wait, isolation_level=None)
+        self._db.text_factory = bytes
+
+    def close(self) -> None:
+        self._db.close()
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, tuple[Any, ...]]:
         """The other columns of those keys that are stored. Text comes back as bytes."""
-        if not os.path.exists(self.path):
-            return {}
-        with self._connect() as db:
+        with self._explained(), self._db as db:
             db.execute("BEGIN")  # one lock for all the queries
-            if db.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
+            if not db.execute("SELECT 1 FROM sqlite_master").fetchall():
                 return {}  # the first writer has not committed yet
             return {key: row for key in keys for row in db.execute(self._select, (key,))}
 
     def put(self, rows: Iterable[tuple[Any, ...]]) -> None:
         """All of them or none, even if the process is killed."""
-        with self._connect() as db:
+        with self._explained(), self._db as db:
             db.execute("PRAGMA page_size = 16384")  # 4 KiB pages hold one vector each
             db.execute("BEGIN IMMEDIATE")
             db.execute(self._create)
@@ -84,35 +91,35 @@ class Store:
             db.execute("COMMIT")
 
     @contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
+    def _explained(self) -> Iterator[None]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            # The default rollback journal, since WAL needs shared memory that NFS cannot give.
-            with (
-                _CONNECTED,
-                closing(sqlite3.connect(self.path, self.patience, isolation_level=None)) as db,
-            ):
-                db.text_factory = bytes
-                yield db
+            yield
         except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
-            raise StoreError(self.path, error) from error
+            raise StoreError(self._path, error) from error
 
 
 class Cache:
-    """A store of what one model made, which can be made again.
+    """What one model made and can make again, for threads and processes to share.
 
     Trouble with the disk never raises: it warns once, and the keys count as not cached.
     """
 
     def __init__(self, kind: str, model: str, columns: tuple[str, str] = ("key", "value")) -> None:
         self.path = default_folder().absolute() / f"{kind}-v1" / f"{digest(model)}.sqlite"
-        self._store = Store(self.path, kind, (*columns, "checksum"), _LOCK_SECONDS)
-        self._kind, self._warned = kind, False
+        self._kind, self._columns = kind, (*columns, "checksum")
+        self._wait, self._warned = _LOCK_SECONDS, False
 
     def get(self, keys: Iterable[str]) -> dict[str, bytes]:
         """The values of those keys that are cached, in the order asked."""
+        if not os.path.exists(self.path):
+            return {}
+        try:
+            with self._open() as store:
+                rows = store.get(key.encode() for key in keys)
+        except StoreError:
+            return {}
         found = {}
-        for key, (value, checksum) in self._rows(keys).items():
+        for key, (value, checksum) in rows.items():
             if isinstance(value, bytes) and checksum == self._checksum(key, value):
                 found[key.decode()] = value
             else:
@@ -122,30 +129,33 @@ class Cache:
     def put(self, values: Mapping[str, bytes]) -> None:
         rows = [(k.encode(), v, self._checksum(k.encode(), v)) for k, v in values.items()]
         try:
-            self._store.put(rows)
+            with self._open() as store:
+                store.put(rows)
         except StoreError as error:
-            self._survive(error)
             if error.damaged:  # and now gone
-                with suppress(StoreError):
-                    self._store.put(rows)
+                with suppress(StoreError), self._open() as store:
+                    store.put(rows)
 
-    def _rows(self, keys: Iterable[str]) -> dict[bytes, tuple[Any, ...]]:
-        try:
-            return self._store.get(key.encode() for key in keys)
-        except StoreError as error:
-            self._survive(error)
-            return {}
+    @contextmanager
+    def _open(self) -> Iterator[Store]:
+        with _CONNECTED:
+            try:
+                with closing(Store(self.path, self._kind, self._columns, self._wait)) as store:
+                    yield store
+            except StoreError as error:
+                self._report(error)
+                raise
 
     def _checksum(self, key: bytes, value: bytes) -> int:
         """Tie a value to its key and model: SQLite itself does not notice changed bytes."""
         return zlib.crc32(self.path.stem.encode() + key + value)
 
-    def _survive(self, error: StoreError) -> None:
+    def _report(self, error: StoreError) -> None:
         """Warn, and clear the way for later calls."""
         if error.locked:
-            self._store.patience = 0  # a stuck lock should cost one wait, not one per call
+            self._wait = 0  # a stuck lock should cost one wait, not one per call
         if error.damaged:
-            with suppress(OSError), _CONNECTED:
+            with suppress(OSError):
                 self.path.unlink(missing_ok=True)
                 self._warn(f"The cache {self.path} was damaged and will be rebuilt.")
         self._warn(

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, is_url, make_folder
 
 FILE = "work-v1.sqlite"
+_COLUMNS = ("key", "facts", "data")
 
 
 def key(*causes: object) -> bytes:
@@ -25,9 +26,9 @@ def key(*causes: object) -> bytes:
 class Work:
     """Later stages read what earlier ones stored, so trouble with the disk is an error."""
 
-    def __init__(self, folder: Path) -> None:
-        self._store = Store(folder / FILE, "results", ("key", "facts", "data"), patience=60)
-        self._store.put([])  # to fail before the work, not after its first batch
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        store.put([])  # to fail before the work, not after its first batch
 
     def __contains__(self, key: bytes) -> bool:
         return bool(self._store.get([key]))
@@ -55,5 +56,8 @@ def require_local(folder: str | os.PathLike[str] | None) -> None:
 def open_work(folder: str | os.PathLike[str] | None) -> Iterator[Work]:
     """Without a folder, the results last only as long as the block."""
     require_local(folder)
-    with tempfile.TemporaryDirectory() if folder is None else nullcontext(folder) as place:
-        yield Work(make_folder(place))
+    with (
+        tempfile.TemporaryDirectory() if folder is None else nullcontext(folder) as place,
+        closing(Store(make_folder(place) / FILE, "results", _COLUMNS, wait=60)) as store,
+    ):
+        yield Work(store)

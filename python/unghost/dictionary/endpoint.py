@@ -189,7 +189,11 @@ class _Transport(httpx2.HTTPTransport):
         if self.stopped.is_set():
             raise NoAnswerError("the job was stopped")
         credentials = self._credentials
-        headers = {"Content-Type": "application/json", "User-Agent": "unghost"}
+        headers = {
+            "Content-Type": "application/json",
+            "Accept-Encoding": "identity",
+            "User-Agent": "unghost",
+        }
         if credentials.key:
             headers["Authorization"] = f"Bearer {credentials.key}"
         ours = httpx2.Request(
