@@ -132,6 +132,7 @@ class Endpoint:
 
     def complete(self, question: str) -> str:
         server, ends = self._credentials.server, list[Any]()
+        question = question.encode(errors="replace").decode()  # a folder's name may not be UTF-8
         chat = self._client.with_options(on_call_finished=ends.append).chat
         try:
             # Nothing but the essentials: servers disagree on temperature, limits and JSON modes.
