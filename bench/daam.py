@@ -20,7 +20,7 @@ from timing import machine
 from unghost import ops
 from unghost.models.diffusion import KeyProjection, Query, wrap_pipeline
 from unghost.models.diffusion.adapter import TIMESTEP
-from unghost.models.diffusion.processor import Layer, cross_attention_layers, installed
+from unghost.models.diffusion.attention import Layer, cross_attention_layers, installed
 
 DISTRACTORS = ("dog", "sofa", "fox", "rabbit", "blanket", "tiger", "pillow", "floor")
 QUERY = Query("cat", "a photo of a {}.", DISTRACTORS)

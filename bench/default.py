@@ -13,16 +13,15 @@ import numpy as np
 
 import unghost
 from timing import machine, medians
+from unghost.attribution.grids import min_max
 from unghost.attribution.presence import presence
-from unghost.attribution.scales import min_max
 from unghost.attribution.settings import Settings
 from unghost.attribution.views import encode
-from unghost.evaluation._metrics import metrics, summands
-from unghost.evaluation._pair_scores import THRESHOLDS
-from unghost.evaluation._protocols import Walk
-from unghost.evaluation._result import measure
-from unghost.evaluation._scorer import PLAIN, Arm, score_maps
-from unghost.evaluation._summary import FOLDS
+from unghost.evaluation.metrics import THRESHOLDS, metrics, summands
+from unghost.evaluation.protocols import Walk
+from unghost.evaluation.result import measure
+from unghost.evaluation.scorer import PLAIN, Arm, score_maps
+from unghost.evaluation.summary import FOLDS
 
 HEADLINE = ("auroc", "miou", "pointing", "hallucination")
 MAP_CHOICES = list(product((1, 2), (1, 3), (0.5, 0.7, 0.9)))  # tiles, layers, cosine quantile
@@ -33,9 +32,9 @@ STEPS = 10
 
 def constants(explainer: unghost.Explainer, walk: Walk) -> None:
     """Choose every constant and the threshold on four folds, and report on the fifth."""
-    classes, space = list(walk.dataset.classes), explainer._space(Settings().template)
+    classes, space = list(walk.dataset.classes), explainer.text_space(Settings().template)
     plans = [
-        explainer._plan(
+        explainer.plan(
             classes,
             Settings(tiles=t, layers=n, osp=unghost.OSP(max_cosine=space.cosine_quantile(q))),
         )
@@ -43,7 +42,7 @@ def constants(explainer: unghost.Explainer, walk: Walk) -> None:
     ]
     per_image = []
     for sample, pairs in walk:
-        (scene,) = encode(explainer._encoder, [sample.image], [plan.layout for plan in plans])
+        (scene,) = encode(explainer.adapter, [sample.image], [plan.layout for plan in plans])
         scores = []
         for plan in plans:
             stretched = min_max(plan.raw_maps(scene, plan.queries), plan.method.floor)
@@ -78,7 +77,7 @@ def faithfulness(explainer: unghost.Explainer, walk: Walk) -> None:
     classes = list(walk.dataset.classes)
     variants = {"default": Settings(), "plain LeGrad": Settings("legrad", None, "minmax")}
     arms = [
-        Arm(PLAIN, explainer._plan(classes, settings), settings.scale, explainer._encoder)
+        Arm(PLAIN, explainer.plan(classes, settings), settings.scale, explainer.adapter)
         for settings in variants.values()
     ]
     evaluation = measure(walk, arms, "cross-validated", STEPS)

@@ -61,8 +61,8 @@ def compare(title: str, model: Any, processor: Any, by_autograd: Callable[..., T
     getattr(model.vision_model, "pre_layrnorm", torch.nn.Identity()).requires_grad_(False)
     explainer = unghost.Explainer.from_model(model, processor)
     image = Image.fromarray(skimage.data.astronaut())
-    pixels = explainer._encoder.pixels(image, (224, 224))[None]
-    queries = explainer._space("a photo of a {}.").embed(PROMPTS)
+    pixels = explainer.adapter.pixels(image, (224, 224))[None]
+    queries = explainer.text_space("a photo of a {}.").embed(PROMPTS)
 
     ours = explainer.explain(image, PROMPTS, method="legrad", osp=False, scale="raw").grids
     expected = by_autograd(model, pixels, queries[-1]).reshape(14, 14)

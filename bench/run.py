@@ -42,7 +42,7 @@ def speed(folder: str, scratch: Path) -> None:
     """A run is timed whole: listing, hashing the weights, OSP, decoding and writing."""
     files = [file for _, file in find_images(folder)][:IMAGES]
     explainer = unghost.Explainer.from_pretrained()
-    encoder, numbers = explainer._encoder, count()
+    encoder, numbers = explainer.adapter, count()
     pixels = torch.stack([encoder.pixels(load_image(file), (224, 224)) for file in files])
     pixels, runs = pixels.to(encoder.device), {}
 

@@ -48,15 +48,15 @@ def siglip():
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of views in each forward pass of the vision tower."""
-    from unghost.models.vit.encoder import DualEncoder
+    from unghost.attribution.views import ViewEncoder
 
-    passes, trace = [], DualEncoder.trace_pixels
+    passes, encode = [], ViewEncoder.encode
 
-    def counting(self, images, grid):
-        passes.append(len(images))
-        return trace(self, images, grid)
+    def counting(self, batch):
+        passes.append(sum(len(views.pixels) for views in batch))
+        return encode(self, batch)
 
-    monkeypatch.setattr(DualEncoder, "trace_pixels", counting)
+    monkeypatch.setattr(ViewEncoder, "encode", counting)
     return passes
 
 

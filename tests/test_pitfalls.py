@@ -23,10 +23,10 @@ from support.scripted_lvlm import ScriptedLVLM, scene
 from support.tiny_datasets import CLASSES, write_coco
 from support.tiny_models import photo
 from unghost import OSP, Explainer, UnghostError, UnghostWarning, concepts, evaluation, ops
-from unghost.concepts import _prompts
+from unghost.concepts import prompts
 from unghost.models import hub
-from unghost.models.vit.tower import VisionTower
-from unghost.report.writing import write_report
+from unghost.models.vit.tower import ForwardPass
+from unghost.report.page import write_report
 
 FEW = OSP(["road", "sky"], max_cosine=None)
 SPELT = ["tench, Tinca tinca", "traffic_light", "n07697537 hotdog, hot dog, red hot", "n07873807"]
@@ -58,7 +58,7 @@ def chat(tmp_path_factory):
 @pytest.fixture
 def discover(monkeypatch):
     # Random weights say nothing readable, so every crop is taken for a positive.
-    monkeypatch.setattr(_prompts, "verdict", lambda answer, concept: True)
+    monkeypatch.setattr(prompts, "verdict", lambda answer, concept: True)
 
     def discover(model, image=None):
         images = [image or scene(0, "cat")]
@@ -145,7 +145,7 @@ def test_an_interrupted_job_leaves_the_model_as_it_was(maps, tiny, monkeypatch):
     case = tiny("transformers-siglip")
     model = copy.deepcopy(case.model).train()
     before, explainer = state_of(model), Explainer.from_model(model, case.processor)
-    monkeypatch.setattr(VisionTower, "states", interrupt)
+    monkeypatch.setattr(ForwardPass, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
         maps(explainer)
     assert state_of(model) == before

@@ -30,7 +30,7 @@ def test_the_demo_lights_what_is_there_and_nothing_else(run_cli):
 def test_legrad_matches_autograd_on_trained_weights(siglip):
     image, prompts = load_image(skimage.data.coffee()), ["spoon", "a much longer kind of prompt"]
     model, processor = (
-        siglip._encoder.model,
+        siglip.adapter.model,
         transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL),
     )
     if model.device.type != "cpu":

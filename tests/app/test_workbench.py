@@ -13,7 +13,7 @@ from unghost import OSP, Explainer, UnghostError
 from unghost.app import markup
 from unghost.app.question import Question, entries
 from unghost.app.workbench import Workbench
-from unghost.models.diffusion import Diffusion
+from unghost.models.diffusion.adapter import Diffusion
 
 QUESTION = Question(("cat", "sheep"), ("legrad",), "minmax")
 
@@ -55,7 +55,7 @@ def test_maps_are_those_of_explain(bench, explainer, scale, words, cosine):
     assert comparison.projection.removed == first.removed
 
 
-def test_only_new_views_are_encoded(bench, encoded):
+def test_a_photo_is_encoded_once(bench, encoded):
     photo = bench.open(picture(0))
     for change in (
         {},
@@ -66,9 +66,8 @@ def test_only_new_views_are_encoded(bench, encoded):
         {"methods": ("legrad", "gradcam")},
     ):
         bench.compare(photo, replace(QUESTION, **change))
-    assert encoded == [1]
     bench.compare(photo, replace(QUESTION, methods=("densecam",)))
-    assert encoded == [1, 4]  # its 2 x 2 tiles, without the whole image
+    assert encoded == [5]  # the whole image and DenseCAM's 2 x 2 tiles
 
 
 def test_the_cache_is_keyed_by_pixels_and_bounded(bench, encoded, tmp_path):
@@ -110,7 +109,6 @@ def test_stable_diffusion(tmp_path, monkeypatch):
     encoded, encode = [], Diffusion.encode
     monkeypatch.setattr(Diffusion, "encode", lambda *a: encoded.append(1) or encode(*a))
     bench = Workbench(explainer)
-    bench.warm_up()
     assert (bench.methods, bench.scales) == (["daam"], ["minmax", "raw"])
     photo, question = bench.open(picture(0)), Question(("cat",), ("daam",), "minmax")
     bench.compare(photo, replace(question, prompts=("sofa",), scale="raw"))

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from support.tiny_datasets import write_coco
 from support.tiny_diffusion import BUILDERS
 from unghost import OSP, Explainer, UnghostError, UnghostWarning, evaluation
-from unghost.models.diffusion import KeyProjection, Query
+from unghost.models.diffusion.prompts import KeyProjection, WordQuery
 
 WORDS = ["dog", "sofa", "cat"]
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 44, 3), dtype=np.uint8))
@@ -38,9 +38,11 @@ def raw(explainer, prompts, **options):
 
 
 def test_the_options_reach_the_model(explainer):
-    model = explainer._encoder
-    latent = model.encode(IMAGE, model.size_for(None))
-    query = Query("cat", "a photo of a {}.", ("dog", "sofa"))  # without the prompt itself
+    model = explainer.adapter
+    latent = model.encode(
+        torch.tensor(model.preprocess(IMAGE, model.input_size(model.grid_for(None))))
+    )
+    query = WordQuery("cat", "a photo of a {}.", ("dog", "sofa"))  # without the prompt itself
     for preset, mode in (("default", "omp"), ("paper", "sequential")):
         expected = model.heat(latent, [query], KeyProjection(mode, 0.7, 2, None))
         actual = raw(explainer, "cat", preset=preset, osp=OSP(WORDS, beta=0.7, max_atoms=2))

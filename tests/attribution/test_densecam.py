@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from support.slow_methods import Slow, library_text_embeddings, mosaic
-from support.tiny_models import BUILDERS, photo
-from unghost.attribution.methods.densecam import _SIGMA, DENSECAM
-from unghost.attribution.presence import _REGION_SIGMA, MIDPOINT, SLOPE
+from support.tiny_models import BUILDERS, photo, pixels
+from unghost.attribution.methods.densecam import DENSECAM, SIGMA
+from unghost.attribution.presence import REGION_SIGMA
 from unghost.dictionary import default_vocabulary
 
 PROMPTS = ("cat", "hot dog", "giraffe")
@@ -31,7 +31,7 @@ class Reference:
         self.options = {"method": "densecam", "size": size, "tiles": tiles}
 
         def view(image):
-            return Slow(case.model, case.explainer._encoder.pixels(image, size), self.grid)
+            return Slow(case.model, pixels(case.explainer, image, size), self.grid)
 
         self.whole = view(self.image)
         self.tiles = {
@@ -47,15 +47,15 @@ class Reference:
 
     def maps(self, queries, layers=1):
         return torch.stack(
-            [self.merged(lambda view, q=q: view.densecam(q, _SIGMA, layers)) for q in queries]
+            [self.merged(lambda view, q=q: view.densecam(q, SIGMA, layers)) for q in queries]
         )
 
     def presence(self, targets, vocabulary):
         best = [
-            self.merged(lambda view, t=t: view.standard_scores(t, vocabulary, _REGION_SIGMA)).max()
+            self.merged(lambda view, t=t: view.standard_scores(t, vocabulary, REGION_SIGMA)).max()
             for t in targets
         ]
-        return 1 / (1 + torch.exp(-SLOPE * (torch.stack(best) - MIDPOINT)))
+        return 1 / (1 + torch.exp(-4 * (torch.stack(best) - 2.7)))
 
 
 @pytest.fixture(scope="module")

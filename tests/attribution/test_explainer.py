@@ -11,11 +11,10 @@ import torch
 from PIL import Image
 
 from support.slow_methods import library_text_embeddings
-from support.tiny_models import BUILDERS, photo, transformers_clip
+from support.tiny_models import BUILDERS, METHODS, photo, transformers_clip
 from unghost import OSP, Explainer, UnghostError, UnghostWarning
-from unghost.attribution.methods import METHODS
+from unghost.attribution.plan import view_encoder
 from unghost.attribution.settings import Settings
-from unghost.attribution.views import encode
 from unghost.dictionary import default_vocabulary
 
 PROMPTS = ["cat", "hot dog"]
@@ -175,18 +174,17 @@ def test_a_loop_keeps_no_tensors(explainer):
 def test_activations_go_without_waiting_for_the_garbage_collector(explainer):
     image = photo()
     for method in METHODS:
-        plan = explainer._plan(PROMPTS, Settings(method=method))
-        (scene,) = encode(explainer._encoder, [image], [plan.layout])
-        result = plan.explain(image, scene)
-        references = list(map(weakref.ref, scene.views(plan.layout)))
-        del scene
-        assert {reference() for reference in references} == {None}
-        assert result.grids.isfinite().all()
+        plan = explainer.plan(PROMPTS, Settings(method=method))
+        activations = view_encoder(explainer.adapter, [plan])([image])
+        maps, reference = plan.apply(activations), weakref.ref(activations.features)
+        del activations
+        assert reference() is None
+        assert maps.raw.isfinite().all()
 
 
 def test_prompts_beyond_the_memory_budget_go_in_chunks(explainer, monkeypatch):
     whole = explainer.explain(photo(), PROMPTS, method="legrad")
-    monkeypatch.setattr("unghost.attribution.plan._CHUNK_BYTES", 1)
+    monkeypatch.setattr("unghost.attribution.plan._HOST_WORKING_BYTES", 1)
     chunked = explainer.explain(photo(), PROMPTS, method="legrad")
     torch.testing.assert_close(chunked.grids, whole.grids, rtol=0, atol=1e-4)
     torch.testing.assert_close(chunked.presence, whole.presence, rtol=0, atol=1e-4)

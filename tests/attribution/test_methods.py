@@ -8,7 +8,8 @@ from sklearn.linear_model import orthogonal_mp
 
 import unghost
 from support.slow_methods import Slow, library_text_embeddings
-from support.tiny_models import BUILDERS, photo
+from support.tiny_models import BUILDERS, photo, pixels
+from unghost.dictionary import default_vocabulary
 from unghost.models.vit import trace
 
 METHODS = ["cam", "gradcam", "legrad", "chefercam", "attentioncam"]
@@ -21,8 +22,8 @@ FAMILIES = ["transformers-clip", "transformers-siglip"]
 def slow(tiny):
     @cache
     def build(kind, size=(32, 32)):
-        pixels = tiny(kind).explainer._encoder.pixels(photo(), size)
-        return Slow(tiny(kind).model, pixels, (size[0] // 8, size[1] // 8))
+        given = pixels(tiny(kind).explainer, photo(), size)
+        return Slow(tiny(kind).model, given, (size[0] // 8, size[1] // 8))
 
     return build
 
@@ -90,3 +91,13 @@ def test_untrained_size_one_query_at_a_time(tiny, slow, kind, method, monkeypatc
         photo(), PROMPTS, method=method, size=(24, 56), osp=False, scale="raw"
     )
     assert_same_maps(result.grids, expected)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", ["transformers-siglip", "open_clip-siglip-registers"])
+def test_many_prompts_through_the_poolers_jacobian(tiny, slow, kind, method):
+    case, crowd = tiny(kind), [*PROMPTS, *default_vocabulary()[:40]]
+    expected = [getattr(slow(kind), method)(q, False) for q in embed(case, PROMPTS)]
+    options = {"method": method, "osp": False, "scale": "raw"}
+    _, result = case.explainer.explain_many([photo(1), photo()], crowd, **options)
+    assert_same_maps(result.grids[: len(PROMPTS)], expected)

@@ -6,8 +6,7 @@ import torch
 
 from support.tiny_models import photo
 from unghost import OSP, UnghostError, UnghostWarning
-from unghost.attribution.options import resolve
-from unghost.attribution.presets import Preset, open_preset
+from unghost.attribution.presets import Preset, open_preset, resolve
 from unghost.attribution.settings import Settings
 from unghost.dictionary import Dictionary
 

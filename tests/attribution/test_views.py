@@ -10,27 +10,21 @@ from PIL import Image
 
 from support.tiny_models import photo, transformers_clip
 from unghost import Explainer
-from unghost.attribution.views import Layout, encode
+from unghost.attribution.views import Layout, ViewEncoder
 
 
-def encoder_of(trace):
-    """Its `trace` is given the crops themselves."""
+def model_of(forward):
+    """It preprocesses a crop to the mean brightness of each cell."""
     return SimpleNamespace(
         device=torch.device("cpu"),
         input_size=lambda grid: grid,
-        pixels=lambda crop, size: crop,
-        trace_pixels=trace,
+        preprocess=lambda crop, size: np.array(crop.resize(size[::-1], Image.Resampling.BOX)),
+        encoder=lambda grid, layers: forward,
     )
 
 
 def views_of(image, layout):
-    """The views from an encoder whose trace is the mean brightness of each patch."""
-
-    def trace(crops, grid):
-        small = [crop.resize(grid[::-1], Image.Resampling.BOX) for crop in crops]
-        return [torch.tensor(np.array(each))[None] for each in small]
-
-    return encode(encoder_of(trace), [image], [layout])[0].views(layout)
+    return list(ViewEncoder(model_of(lambda cells: cells[:, None]), [layout], 1)([image]).features)
 
 
 @pytest.mark.parametrize("cell", [(1, 1), (3, 7)])
@@ -54,10 +48,10 @@ def test_tiles_of_a_mosaic_merge_back_into_it(grid, tiles, shape, cell):
     assert len(tile_views) == tiles**2
     # With zeros for the whole image's view, a cell held by n tiles keeps n / (n + 1) of itself.
     nothing = torch.zeros(1, *grid)
-    kept = layout.merge([nothing, *map(torch.ones_like, tile_views)])
+    kept = layout.merge(torch.stack([nothing, *map(torch.ones_like, tile_views)]))
     assert kept.min() == 0.5
     torch.testing.assert_close(
-        (layout.merge([nothing, *tile_views]) / kept)[0], torch.tensor(cells)
+        (layout.merge(torch.stack([nothing, *tile_views])) / kept)[0, 0], torch.tensor(cells)
     )
 
 
@@ -96,12 +90,11 @@ def test_a_mark_shows_where_it_is_in_the_image(local_model, width, height, size,
 
 
 def test_a_view_that_layouts_share_is_encoded_once():
-    passes = []
-
-    def trace(crops, grid):
-        passes.append((grid, len(crops)))
-        return crops
-
-    layouts = [Layout((4, 4)), Layout((4, 4), 2), Layout((4, 4), 2), Layout((2, 3))]
-    encode(encoder_of(trace), [photo(0), photo(1)], layouts)
-    assert passes == [((4, 4), 10), ((2, 3), 2)]
+    tiled, whole = Layout((4, 4), 2), Layout((4, 4))
+    images = [photo(0).convert("F"), photo(1).convert("F")]
+    shared = ViewEncoder(model_of(lambda cells: cells), [whole, tiled, Layout((4, 4), 3), tiled], 1)
+    activations = shared(images)
+    assert len(activations.features) == 2 * (1 + 4 + 9)
+    for layout in (whole, tiled):
+        alone = ViewEncoder(model_of(lambda cells: cells), [layout], 1)(images)
+        assert torch.equal(activations.of(layout.boxes).features, alone.features)

@@ -184,11 +184,12 @@ def test_only_added_and_edited_images_are_looked_at(tmp_path):
 
 def test_files_are_noted_in_batches_and_not_decoded_again(scenes, monkeypatch):
     monkeypatch.setattr(crops, "_FILES_A_COMMIT", 4)
-    listed, statements = open_images(scenes), []
+    listed, commits = open_images(scenes), []
     with open_work(None) as work:
-        work._connection.set_trace_callback(statements.append)
+        put = work.put
+        monkeypatch.setattr(work, "put", lambda results: commits.append(put(results)))
         photos, _ = crops.survey(listed, work)
-        assert statements.count("COMMIT") == 2
+        assert len(commits) == 2
         again, _ = crops.survey(Images("", [replace(each, load=None) for each in listed], []), work)
     expected = [digest(scene(i, *pair)) for i, pair in enumerate(PAIRS)]
     assert [photo.digest for photo in photos] == [photo.digest for photo in again] == expected

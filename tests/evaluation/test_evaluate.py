@@ -20,9 +20,8 @@ from support.slow_metrics import (
     with_sklearn,
 )
 from support.tiny_datasets import write_coco
-from support.tiny_models import photo
+from support.tiny_models import METHODS, photo
 from unghost import OSP, UnghostError, UnghostWarning
-from unghost.attribution.methods import METHODS
 from unghost.data.datasets import Sample
 from unghost.evaluation import evaluate, open_dataset
 
@@ -153,7 +152,7 @@ def test_one_image_cannot_be_cross_validated(explainer, coco):
 
 def test_intervals_match_plain_resampling_of_images(explainer, tmp_path, monkeypatch):
     # With the usual 1,000, the ends' own noise would be near half of the tolerance.
-    monkeypatch.setattr("unghost.evaluation._summary.RESAMPLES", 10_000)
+    monkeypatch.setattr("unghost.evaluation.summary.RESAMPLES", 10_000)
     # With three negatives an image has six related pairs: resampling pairs would be too narrow.
     dataset = write_coco(tmp_path, images=20)
     result = evaluate(explainer, dataset, negatives=3, cut="settings", **QUICK)

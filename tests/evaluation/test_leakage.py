@@ -6,9 +6,8 @@ from scipy import stats
 
 from support.slow_methods import library_text_embeddings
 from support.slow_metrics import InMemory, samples_of, select
-from support.tiny_models import photo
+from support.tiny_models import METHODS, photo
 from unghost import OSP, UnghostError, UnghostWarning
-from unghost.attribution.methods import METHODS
 from unghost.evaluation import ghost_sources, leakage, leakage_study
 
 LABELS = ["cat", "dog", "school bus", "pizza"]

@@ -3,8 +3,15 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from support.slow_metrics import GRID, Case, one_side_of_gap, with_sklearn
-from unghost.evaluation._metrics import metrics, summands, weighted_auroc
-from unghost.evaluation._pair_scores import AT_MEAN, AT_SETTINGS, RankedMap, score_pair
+from unghost.evaluation.metrics import (
+    AT_MEAN,
+    AT_SETTINGS,
+    RankedMap,
+    metrics,
+    score_pair,
+    summands,
+    weighted_auroc,
+)
 
 HEATS = {
     "distinct": lambda rng, size: rng.random(size),

@@ -10,7 +10,7 @@ from support.tiny_models import photo
 from unghost import UnghostError, UnghostWarning
 from unghost.data.datasets import Sample
 from unghost.evaluation import evaluate
-from unghost.evaluation._protocols import PROTOCOLS, Walk
+from unghost.evaluation.protocols import PROTOCOLS, Walk
 
 
 def drawn(dataset, protocols=PROTOCOLS, **arguments):

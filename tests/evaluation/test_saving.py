@@ -11,7 +11,7 @@ import pytest
 from support.slow_metrics import InMemory, samples_of
 from support.tiny_datasets import write_coco
 from unghost import UnghostError
-from unghost.evaluation import _maps, evaluate, open_dataset
+from unghost.evaluation import evaluate, open_dataset, spool
 
 QUICK = {"protocols": "absent", "scale": "minmax", "tiles": 1}
 
@@ -20,7 +20,7 @@ QUICK = {"protocols": "absent", "scale": "minmax", "tiles": 1}
 def test_saved_maps_are_those_of_explain(explainer, coco, tmp_path, monkeypatch, scale):
     arguments = {"methods": ["legrad", "cam"], "controls": "random-atoms", "limit": 2}
     result = evaluate(explainer, coco, threshold=0.3, scale=scale, **arguments)
-    monkeypatch.setattr(_maps, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(spool, "_GROUP_BYTES", 1)
     result.save(tmp_path)
     file = pq.ParquetFile(tmp_path / "maps.parquet")
     assert file.num_row_groups == 2

@@ -10,8 +10,8 @@ from support.slow_metrics import InMemory, samples_of
 from support.tiny_datasets import write_coco
 from unghost import UnghostError
 from unghost.data.datasets import Skipped
-from unghost.evaluation import _spread, evaluate
-from unghost.evaluation._spool import Spool
+from unghost.evaluation import arms, evaluate
+from unghost.evaluation.spool import Spool
 
 any_cluster = pickling_crew.any_cluster
 
@@ -42,7 +42,7 @@ def test_spreading_and_losing_a_worker_change_nothing(
     counts = alone.to_dict()["images"]
     assert (counts["used"], counts["unreadable"] > 0, counts["without_a_pair"] > 0) == (11, 1, 1)
 
-    monkeypatch.setattr(_spread, "_FEWEST_SHARDS", 3)  # three images each
+    monkeypatch.setattr(arms, "_FEWEST_SHARDS", 3)  # three images each
     append, received = Spool.append, []
     with any_cluster.lose_worker() as kill:
 
@@ -83,6 +83,6 @@ def test_a_file_that_only_workers_miss_is_an_error(explainer, coco, lost, monkey
             results = list(map(start(), shards))
         yield from results
 
-    monkeypatch.setattr(_spread._cluster, "spread", without_the_disk)
+    monkeypatch.setattr(arms.cluster, "spread", without_the_disk)
     with pytest.raises(UnghostError, match=r"worker cannot read .*does not exist.*every node"):
         evaluate(explainer, dataset, ray=True, tiles=1)

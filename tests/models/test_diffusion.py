@@ -13,15 +13,21 @@ from support.slow_daam import SlowDaam, letters, project, subtract_in_turn, text
 from support.tiny_diffusion import BUILDERS
 from unghost import ops
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.models.diffusion import KeyProjection, Query, load_diffusion, text, wrap_pipeline
-from unghost.models.diffusion.processor import cross_attention_layers, installed
+from unghost.models.diffusion import prompts as text
+from unghost.models.diffusion.attention import cross_attention_layers, installed
+from unghost.models.diffusion.loading import load_diffusion, wrap_pipeline
+from unghost.models.diffusion.prompts import KeyProjection, WordQuery
 
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (26, 36, 3), dtype=np.uint8))
 SIZE, GRID = (26, 36), (13, 18)
 OMP = KeyProjection("omp", 0.8, 2, 0.7)
-QUERY = Query("hot dog", "a hot {}.", ("cat", "red sofa", "bun", "hot dogs"))
+QUERY = WordQuery("hot dog", "a hot {}.", ("cat", "red sofa", "bun", "hot dogs"))
 TARGET = letters("a hot", "hot dog")
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-6)
+
+
+def encode(model, size, **options):
+    return model.encode(torch.tensor(model.preprocess(IMAGE, size)), **options)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +56,7 @@ def run_unet(pipeline, latent, prompt):
 @pytest.mark.parametrize("mode", [None, "omp", "sequential"])
 def test_heat_matches_an_explicit_softmax(built, kind, mode):
     pipeline, model = built(kind)
-    latent, prompt, edits, projection = model.encode(IMAGE, SIZE), "a hot hot dog.", [], None
+    latent, prompt, edits, projection = encode(model, SIZE), "a hot hot dog.", [], None
     if mode == "omp":
         own = [
             text_states(pipeline, f"a hot {w}.")[0][letters("a hot", w)] for w in QUERY.distractors
@@ -78,14 +84,14 @@ def test_the_latent_is_the_noised_mean(built, kind):
         scheduler.add_noise(0.18215 * mean, noise, torch.tensor(21)),
         torch.get_rng_state(),
     )
-    close(model.encode(IMAGE, SIZE, seed=3).noisy, expected)
+    close(encode(model, SIZE, seed=3).noisy, expected)
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("kind", BUILDERS)
 def test_beta_zero_gives_the_stock_output(built, kind):
     pipeline, model = built(kind)
-    latent, outputs = model.encode(IMAGE, SIZE), []
+    latent, outputs = encode(model, SIZE), []
     for beta in (0, 1):
 
         def attend(layer, q, k, v, beta=beta):
@@ -101,8 +107,8 @@ def test_beta_zero_gives_the_stock_output(built, kind):
 
 
 def test_a_query_ignores_the_others_even_across_passes(model):
-    latent = model.encode(IMAGE, (16, 16))
-    queries = [Query(f"cat {i}", "{}", QUERY.distractors[: i % 5]) for i in range(18)]
+    latent = encode(model, (16, 16))
+    queries = [WordQuery(f"cat {i}", "{}", QUERY.distractors[: i % 5]) for i in range(18)]
     together = model.heat(latent, queries, OMP)
     for i in (0, 1, 4, 17):
         close(together[i], model.heat(latent, [queries[i]], OMP)[0])
@@ -116,14 +122,14 @@ def test_the_pass_stops_after_the_last_cross_attention(model):
         last.attn2.to_q.register_forward_pre_hook(lambda *_: ran.append("attention")),
         last.ff.register_forward_pre_hook(lambda *_: ran.append("beyond")),
     ):
-        model.heat(model.encode(IMAGE, SIZE), [QUERY, QUERY], None)
+        model.heat(encode(model, SIZE), [QUERY, QUERY], None)
     assert ran == ["attention"]
 
 
 def test_distractors_are_cached_within_a_bound_until_the_weights_change(built, monkeypatch):
     pipeline, rows = copy.deepcopy(built("sd1")[0]), []
     model = wrap_pipeline(pipeline)
-    latent = model.encode(IMAGE, (8, 8))
+    latent = encode(model, (8, 8))
     pipeline.text_encoder.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
 
     def encoded():
@@ -139,8 +145,8 @@ def test_distractors_are_cached_within_a_bound_until_the_weights_change(built, m
 
 
 def test_a_large_dictionary_shows_progress(model, capsys):
-    query = Query("cat", "{}", tuple(map(str, range(100))))
-    model.heat(model.encode(IMAGE, (8, 8)), [query], OMP)
+    query = WordQuery("cat", "{}", tuple(map(str, range(100))))
+    model.heat(encode(model, (8, 8)), [query], OMP)
     assert "100/100" in capsys.readouterr().err
 
 
@@ -158,7 +164,7 @@ def test_the_users_processors_come_back_after_a_failure(built, monkeypatch, fail
     broken = layers[3].module
     monkeypatch.setattr(broken, "set_processor" if failing == "set-up" else "forward", fail)
     with pytest.raises(KeyboardInterrupt):
-        model.heat(model.encode(IMAGE, SIZE), [QUERY], None)
+        model.heat(encode(model, SIZE), [QUERY], None)
     assert pipeline.unet.attn_processors == before
     assert set(pipeline.unet.state_dict()) == weights
     assert pipeline.unet.training
@@ -166,9 +172,9 @@ def test_the_users_processors_come_back_after_a_failure(built, monkeypatch, fail
 
 @pytest.mark.parametrize("context", [torch.inference_mode, partial(torch.autocast, "cpu")])
 def test_the_callers_mode_changes_nothing(model, context):
-    expected = model.heat(model.encode(IMAGE, SIZE), [QUERY], OMP)
+    expected = model.heat(encode(model, SIZE), [QUERY], OMP)
     with context():
-        assert torch.equal(model.heat(model.encode(IMAGE, SIZE), [QUERY], OMP), expected)
+        assert torch.equal(model.heat(encode(model, SIZE), [QUERY], OMP), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -176,7 +182,7 @@ def test_half_precision_is_close(built, dtype):
     full = built("sdxl")[1]
     half = load_diffusion(full.name, device="cpu", dtype=dtype)
     assert half.pipeline.unet.dtype == half.pipeline.text_encoder_2.dtype == getattr(torch, dtype)
-    maps = [m.heat(m.encode(IMAGE, SIZE), [QUERY], None) for m in (half, full)]
+    maps = [m.heat(encode(m, SIZE), [QUERY], None) for m in (half, full)]
     close(*maps, rtol=0.05)
 
 
@@ -184,35 +190,36 @@ def test_a_vae_that_overflows_float16_is_upcast_on_a_copy(built):
     model = load_diffusion(built("sdxl")[1].name, device="cpu", dtype="float16")
     vae = model.pipeline.vae
     vae.encoder.conv_in.weight.data *= 2e5
-    assert model.encode(IMAGE, SIZE).noisy.isfinite().all()
+    assert encode(model, SIZE).noisy.isfinite().all()
     assert {weight.dtype for weight in vae.parameters()} == {torch.float16}
     vae.register_to_config(force_upcast=False)
     with pytest.raises(UnghostError, match=r"VAE .* NaN or infinity"):
-        model.encode(IMAGE, SIZE)
+        encode(model, SIZE)
 
 
 def test_sizes(model):
-    sizes = [model.size_for(size) for size in (None, (27, 40), (1, 1))]
+    sizes = [model.input_size(model.grid_for(size)) for size in (None, (27, 40), (1, 1))]
     assert sizes == [(32, 32), (28, 40), (8, 8)]
     with pytest.raises(UnghostError, match="limit of 262,144 pixels"):
-        model.size_for((600, 10**400))
+        model.grid_for((600, 10**400))
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_text_window(model):
-    model.check([Query("cat", "x" * 72 + " {}")], None)
+    model.check([WordQuery("cat", "x" * 72 + " {}")], None)
     with pytest.raises(UnghostError, match="'cat' ends at token 76"):
-        model.check([Query("cat", "x" * 73 + " {}")], None)
+        model.check([WordQuery("cat", "x" * 73 + " {}")], None)
     with pytest.warns(UnghostWarning, match="last 2 tokens"):
-        model.check([Query("cat", "{} " + "x" * 74)], None)
-    crowded = [Query("cat", "{}", ("y" * 30,) * 3)]
+        model.check([WordQuery("cat", "{} " + "x" * 74)], None)
+    crowded = [WordQuery("cat", "{}", ("y" * 30,) * 3)]
     model.check(crowded, KeyProjection("sequential", 1, 2, None))
     with pytest.raises(UnghostError, match="Only 2 of the 3 distractors"):
         model.check(crowded, KeyProjection("sequential", 1, 8, None))
 
 
 @pytest.mark.parametrize(
-    ("query", "message"), [(Query(" ", "a {}"), "no tokens"), (Query("cat", "a"), "exactly once")]
+    ("query", "message"),
+    [(WordQuery(" ", "a {}"), "no tokens"), (WordQuery("cat", "a"), "exactly once")],
 )
 def test_bad_queries(model, query, message):
     with pytest.raises(UnghostError, match=message):

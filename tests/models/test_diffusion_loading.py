@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from support.tiny_diffusion import BUILDERS
 from unghost._utils.errors import UnghostError
-from unghost.models.diffusion import is_diffusion, load_diffusion, wrap_pipeline
+from unghost.models.diffusion.loading import is_diffusion, load_diffusion, wrap_pipeline
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 

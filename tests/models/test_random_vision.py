@@ -14,7 +14,7 @@ def similarity(encoder):
 @pytest.mark.parametrize("kind", BUILDERS)
 def test_only_the_copys_vision_matrices_change(tiny, kind):
     model = copy.deepcopy(tiny(kind).model)
-    encoder = Explainer.from_model(model, tiny(kind).processor)._encoder
+    encoder = Explainer.from_model(model, tiny(kind).processor).adapter
     before, expected = copy.deepcopy(model.state_dict()), similarity(encoder)
     random_state = torch.get_rng_state()
 
@@ -31,7 +31,7 @@ def test_only_the_copys_vision_matrices_change(tiny, kind):
 
 
 def test_the_seed_decides_the_noise(tiny):
-    encoder = tiny("transformers-clip").explainer._encoder
+    encoder = tiny("transformers-clip").explainer.adapter
     first, again, other = (similarity(encoder.with_random_vision(seed)) for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.allclose(first, other)

@@ -15,8 +15,8 @@ from PIL import Image
 import unghost
 from support.tiny_datasets import CLASSES
 from unghost import UnghostError, ops
-from unghost.attribution.plan import Plan
-from unghost.attribution.views import Camera
+from unghost.attribution.queries import EmbeddingPlan
+from unghost.attribution.views import Layout, ViewEncoder
 
 PROMPTS = ["cat", "sheep", "bus"]
 
@@ -53,8 +53,8 @@ def test_rows_and_maps_are_those_of_explain(start, explainer, photos, options):
 
 
 def test_raw_maps_keep_their_precision_however_small(start, explainer, photos, monkeypatch):
-    maps = Plan.maps
-    monkeypatch.setattr(Plan, "maps", lambda *arguments: maps(*arguments) * 1e-9)
+    merge = Layout.merge
+    monkeypatch.setattr(Layout, "merge", lambda *arguments: merge(*arguments) * 1e-9)
     run, alone = start(scale="raw"), explainer.explain(photos / "0004.png", "bus", scale="raw")
     grid = alone.grids[0].numpy()
     np.testing.assert_allclose(run.map("0004.png", "bus"), grid, atol=1e-3 * abs(grid).max())
@@ -155,31 +155,35 @@ def test_a_run_of_nothing_but_bad_images_is_an_error(start, photos):
 
 
 def test_prompts_go_in_chunks_and_osp_is_solved_once(start, monkeypatch):
-    prompts = [f"cat {number}" for number in range(400)]
+    prompts = [f"cat {number}" for number in range(1000)]
     whole = start("whole", prompts=prompts)
-    solved, chunks, omp, raw_maps = [], [], ops.omp, Plan.raw_maps
+    solved, chunks, omp, compute = [], [], ops.omp, EmbeddingPlan._compute
     monkeypatch.setattr(ops, "omp", lambda t, *a, **k: solved.append(len(t)) or omp(t, *a, **k))
-    monkeypatch.setattr(Plan, "raw_maps", lambda *a: chunks.append(len(a[2])) or raw_maps(*a))
+    monkeypatch.setattr(
+        EmbeddingPlan, "_compute", lambda *a: chunks.append(len(a[2])) or compute(*a)
+    )
     chunked = start("chunked", prompts=prompts, memory_mb=1)
-    assert solved == [400]
-    assert sum(chunks) == 11 * 400
-    assert max(chunks) < 400
+    assert solved == [1000]
+    assert sum(chunks) == 11 * 1000
+    assert max(chunks) < 1000
     assert chunked.table["prompt"] == whole.table["prompt"]
     np.testing.assert_allclose(chunked.table["mean"], whole.table["mean"], atol=1e-5)
 
 
 def test_the_next_batch_is_decoded_while_the_model_runs(start, monkeypatch):
     decoded, batches = threading.Semaphore(0), []
-    shoot, encode = Camera.shoot, Camera.encode
+    preprocess, encode = ViewEncoder.preprocess, ViewEncoder.encode
 
-    def encode_once_the_next_is_ready(camera, shots):
+    def encode_once_the_next_is_ready(encoder, batch):
         if not batches:
             assert all(decoded.acquire(timeout=30) for _ in range(4))
-        batches.append(len(shots))
-        return encode(camera, shots)
+        batches.append(len(batch))
+        return encode(encoder, batch)
 
-    monkeypatch.setattr(Camera, "shoot", lambda *a: (shoot(*a), decoded.release())[0])
-    monkeypatch.setattr(Camera, "encode", encode_once_the_next_is_ready)
+    monkeypatch.setattr(
+        ViewEncoder, "preprocess", lambda *a: (preprocess(*a), decoded.release())[0]
+    )
+    monkeypatch.setattr(ViewEncoder, "encode", encode_once_the_next_is_ready)
     start(shard_size=11)
     assert batches == [2, 2, 2, 2, 2, 1]
 

@@ -19,7 +19,7 @@ import unghost
 from support.runs import results, stamps
 from unghost import OSP, UnghostError
 from unghost._utils.storage import Storage
-from unghost.attribution.views import Camera
+from unghost.attribution.views import ViewEncoder
 from unghost.runs import lock, resume, shards
 
 # For each line of input, a fork runs the command, and stops for good just before the file of that
@@ -46,8 +46,8 @@ for line in sys.stdin:
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of images in each forward pass."""
-    counts, encode = [], Camera.encode
-    monkeypatch.setattr(Camera, "encode", lambda c, s: counts.append(len(s)) or encode(c, s))
+    counts, encode = [], ViewEncoder.encode
+    monkeypatch.setattr(ViewEncoder, "encode", lambda c, s: counts.append(len(s)) or encode(c, s))
     return counts
 
 

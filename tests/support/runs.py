@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from unghost.runs import spreading
+from unghost.runs import job
 
 
 def results(folder):
@@ -25,7 +25,7 @@ def start_doomed_actor(marker, shard, *arguments):
     """From this shard on, the second node's actor hangs in its task, and says so in `marker`."""
     import ray
 
-    worker, here = spreading._start_actor(*arguments), ray.get_runtime_context().get_node_id()
+    worker, here = job._start_worker(*arguments), ray.get_runtime_context().get_node_id()
     (resources,) = [node["Resources"] for node in ray.nodes() if node["NodeID"] == here]
 
     def work(task):

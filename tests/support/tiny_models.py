@@ -13,8 +13,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
+from unghost.attribution import methods
 from unghost.dictionary import default_vocabulary
 
+METHODS = {name: method for name, method in methods.METHODS.items() if name != "daam"}
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
 VISION = {**TOWER, "num_hidden_layers": 4, "image_size": 32, "patch_size": 8}
 TEXT = {**TOWER, "num_hidden_layers": 1, "max_position_embeddings": 40}
@@ -126,3 +128,10 @@ BUILDERS = {
         timm_config("token", "linear", class_token=True, reg_tokens=2, pre_norm=True, init_values=1)
     ),
 }
+
+
+def pixels(explainer, image, size):
+    """What the library's model is given for an image: [3, height, width]."""
+    form = explainer.adapter.pixel_format
+    resized = np.asarray(image.resize(size[::-1], form.resample)) / 255
+    return torch.tensor((resized - form.mean) / form.std).float().permute(2, 0, 1)

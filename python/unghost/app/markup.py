@@ -15,8 +15,8 @@ from torch import Tensor
 from unghost._utils.text import printable
 from unghost.app.workbench import Comparison, Pair, Photo
 from unghost.attribution.figure import overlay
-from unghost.attribution.methods import SCALINGS
-from unghost.attribution.views import resize
+from unghost.attribution.grids import resize
+from unghost.attribution.methods import METHODS
 
 
 def header(model: str) -> str:
@@ -47,7 +47,7 @@ def _column(preview: Image.Image, pair: Pair, scale: str) -> dict[str, Any]:
         [_panel(preview, (grid - low) / (high - low)) for grid in grids]
         for grids in (pair.plain, pair.with_osp)
     )
-    title = SCALINGS[pair.method].title
+    title = METHODS[pair.method].title
     return {"title": title, "plain": plain, "with_osp": with_osp, "low": low, "high": high}
 
 

@@ -14,8 +14,8 @@ from unghost._utils.errors import UnghostError
 from unghost.app import markup
 from unghost.app.question import MOST_PROMPTS, Question, entries
 from unghost.app.workbench import Photo, Workbench
-from unghost.attribution.methods import SCALINGS
-from unghost.attribution.projection import DEFAULT_ATOMS
+from unghost.attribution.methods import METHODS
+from unghost.attribution.osp import DEFAULT_ATOMS
 from unghost.data.files import describe
 
 _EXAMPLE_PROMPTS = "helmet, space shuttle, dog"
@@ -113,7 +113,7 @@ def _words() -> list[gr.Textbox]:
 
 def _choices(bench: Workbench) -> tuple[list[Any], gr.Slider]:
     methods = gr.CheckboxGroup(
-        [(SCALINGS[name].title, name) for name in bench.methods],
+        [(METHODS[name].title, name) for name in bench.methods],
         value=[name for name in bench.methods if name in _FIRST_METHODS],
         label="Methods",
     )
@@ -178,7 +178,7 @@ class _Actions:
         try:
             question = Question(
                 entries(prompts),
-                tuple(sorted(methods, key=list(SCALINGS).index)),
+                tuple(sorted(methods, key=list(METHODS).index)),
                 scale,
                 entries(distractors),
                 max_atoms,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unghost._utils.errors import UnghostError
-from unghost.attribution.projection import DEFAULT_ATOMS
+from unghost.attribution.osp import DEFAULT_ATOMS
 from unghost.attribution.settings import OSP
 
 MOST_PROMPTS = 12

@@ -36,7 +36,6 @@ def serving(load: Callable[[], "Explainer"], port: int | None = None) -> Iterato
         from unghost.app.workbench import Workbench
 
         bench = Workbench(load())
-        bench.warm_up()
         site = gradio.mount_gradio_app(
             FastAPI(openapi_url=None),
             build_page(bench),

@@ -5,7 +5,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -16,13 +16,13 @@ from unghost._utils import checks
 from unghost._utils.errors import UnghostWarning
 from unghost.app.question import Question
 from unghost.attribution.explainer import Explainer
-from unghost.attribution.methods import METHODS, SCALINGS
-from unghost.attribution.projection import Projection
-from unghost.attribution.scales import SCALES
+from unghost.attribution.methods import SCALES
+from unghost.attribution.osp import Projection
+from unghost.attribution.plan import Maps, Plan, view_encoder
 from unghost.attribution.settings import OSP
-from unghost.attribution.views import Camera, Layout, Scene, Shot
+from unghost.attribution.views import Activations, Views
 from unghost.data.images import ImageLike, digest, load_image
-from unghost.models.diffusion import Diffusion
+from unghost.models.base import Capability
 
 _PREVIEW = (512, 512)
 _MOST_COLUMNS = 128
@@ -36,7 +36,7 @@ class Photo:
     key: str
     size: tuple[int, int]
     preview: Image.Image
-    shot: Shot
+    views: Views
     notes: list[str]
 
 
@@ -58,75 +58,62 @@ class Comparison:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Column:
-    grids: Tensor
-    presence: Tensor | None
-    projection: Projection | None
-    notes: list[str]
-
-
 class Workbench:
     """Safe to share between tabs: it keeps nothing of one but caches, and takes calls in turn."""
 
     def __init__(self, explainer: Explainer, *, most_photos: int = 3) -> None:
-        self._explainer, self._encoder = explainer, explainer._encoder
-        self.model = self._encoder.name
-        if isinstance(self._encoder, Diffusion):
-            self.methods, self.scales = ["daam"], ["minmax", "raw"]
-            layouts = [Layout(self._encoder.size_for(None))]
-        else:
-            self.methods, self.scales = list(METHODS), list(SCALES)
-            layouts = [Layout(self._encoder.grid_for(None), m.tiles) for m in METHODS.values()]
-        self._camera = Camera(self._encoder, layouts)
-        self._scenes: _Recent[Scene] = _Recent(most_photos)
-        self._columns: _Recent[_Column] = _Recent(_MOST_COLUMNS)
+        self._explainer, self.model, self.methods = (
+            explainer,
+            explainer.adapter.name,
+            explainer.methods,
+        )
+        has_presence = explainer.can(Capability.DENSE_FEATURES)
+        self.scales = [scale for scale in SCALES if has_presence or scale != "calibrated"]
+        # This encodes the vocabulary now, where its progress shows, and not behind a waiting page.
+        plans = [self._plan(["photo"], method, False) for method in self.methods]
+        self._encoder = view_encoder(explainer.adapter, plans)
+        self._activations: _Recent[Activations] = _Recent(most_photos)
+        self._columns: _Recent[tuple[Maps, list[str]]] = _Recent(_MOST_COLUMNS)
         self._lock = threading.Lock()
-
-    def warm_up(self) -> None:
-        """Encode the vocabulary now, where its progress shows, and not behind a waiting page."""
-        with self._lock:
-            self._explainer._plan(["photo"], self._explainer._settings({}))
 
     def open(self, source: ImageLike) -> Photo:
         with self._lock, _noted() as notes:
             image = load_image(source)
-            key, size, shot = digest(image), image.size, self._camera.shoot(image)
-        preview = image.copy()  # the shot may hold the image itself
-        preview.thumbnail(_PREVIEW)
-        return Photo(key, size, preview, shot, notes)
+        key, size, views = digest(image), image.size, self._encoder.preprocess(image)
+        image.thumbnail(_PREVIEW)
+        return Photo(key, size, image, views, notes)
 
     def compare(self, photo: Photo, question: Question) -> Comparison:
-        checks.one_of(question.scale, self.scales, "scale")
+        checks.one_of(scale := question.scale, self.scales, "scale")
         methods = checks.some_of(question.methods, self.methods, "method")
+        pairs, notes, with_osp = [], [], []
         with self._lock:
-            plain, with_osp = (
-                [self._column(photo, question, method, osp) for method in methods]
-                for osp in (False, question.osp)
+            for method in methods:
+                plain, plain_notes = self._column(photo, question.prompts, method, False)
+                maps, osp_notes = self._column(photo, question.prompts, method, question.osp)
+                pairs.append(Pair(method, plain.scaled(scale)[0], maps.scaled(scale)[0]))
+                notes += plain_notes + osp_notes
+                with_osp.append(maps)
+        scores, projection = with_osp[0].scores, with_osp[0].plan.projection
+        presence = scores.presence[0] if scores else None
+        return Comparison(question, pairs, presence, projection, list(dict.fromkeys(notes)))
+
+    def _column(
+        self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool
+    ) -> tuple[Maps, list[str]]:
+        def compute() -> tuple[Maps, list[str]]:
+            with _noted() as notes:
+                plan = self._plan(list(prompts), method, osp)
+            activations = self._activations.get(
+                photo.key, partial(self._encoder.encode, [photo.views])
             )
-        return Comparison(
-            question,
-            [Pair(m, p.grids, o.grids) for m, p, o in zip(methods, plain, with_osp, strict=True)],
-            with_osp[0].presence,
-            with_osp[0].projection,
-            list(dict.fromkeys(note for column in plain + with_osp for note in column.notes)),
-        )
+            return plan.apply(activations).cpu(), notes
 
-    def _column(self, photo: Photo, question: Question, method: str, osp: OSP | bool) -> _Column:
-        compute = partial(self._raw_column, photo, question, method, osp)
-        raw = self._columns.get((photo.key, question.prompts, method, osp), compute)
-        return replace(raw, grids=SCALINGS[method].rescale(raw.grids, question.scale, raw.presence))
+        return self._columns.get((photo.key, prompts, method, osp), compute)
 
-    def _raw_column(
-        self, photo: Photo, question: Question, method: str, osp: OSP | bool
-    ) -> _Column:
-        with _noted() as notes:
-            settings = self._explainer._settings({"method": method, "osp": osp, "scale": "raw"})
-            plan = self._explainer._plan(list(question.prompts), settings)
-            scene = self._scenes.get(photo.key, lambda: Scene(photo.shot.blank, {}))
-            self._camera.complete(scene, photo.shot, plan.layout)
-            result = plan.explain(photo.preview, scene)
-        return _Column(result.grids, result._presence, result._projection, notes)
+    def _plan(self, prompts: list[str], method: str, osp: OSP | bool) -> Plan:
+        settings = self._explainer.settings({"method": method, "osp": osp, "scale": "raw"})
+        return self._explainer.plan(prompts, settings)
 
 
 class _Recent(Generic[T]):

@@ -2,28 +2,28 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, Unpack, cast
 
 import torch
 from PIL import Image
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.attribution.daam import DaamPlan
-from unghost.attribution.explanation import Explanation
-from unghost.attribution.options import Options, resolve
-from unghost.attribution.plan import Plan, as_prompts
-from unghost.attribution.presets import open_preset
+from unghost.attribution.explanation import Explanation, explanations
+from unghost.attribution.methods import METHODS
+from unghost.attribution.osp import TextSpace
+from unghost.attribution.plan import Plan, as_prompts, view_encoder
+from unghost.attribution.presets import Options, open_preset, resolve
+from unghost.attribution.queries import EmbeddingPlan, WordPlan
 from unghost.attribution.settings import Settings
-from unghost.attribution.text_space import TextSpace
-from unghost.attribution.views import encode
 from unghost.data.images import ImageLike, load_image
 from unghost.dictionary.embedder import TextEmbedder
-from unghost.models.diffusion import Diffusion, is_diffusion, load_diffusion, wrap_pipeline
+from unghost.models.base import Capability, ImageModel
+from unghost.models.diffusion.adapter import Diffusion
+from unghost.models.loading import load_model, wrap_model
 from unghost.models.vit.encoder import DualEncoder
-from unghost.models.vit.loading import load_encoder, wrap_model
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 
@@ -34,13 +34,12 @@ class Explainer:
     Make one with `from_pretrained` or `from_model`.
     """
 
-    def __init__(self, encoder: DualEncoder | Diffusion) -> None:
-        if not isinstance(encoder, DualEncoder | Diffusion):
+    _text_version: object = None
+
+    def __init__(self, adapter: ImageModel) -> None:
+        if not isinstance(adapter, ImageModel):
             raise UnghostError("Make an Explainer with from_pretrained(name) or from_model(...).")
-        self._encoder = encoder
-        self._load: partial[Any] | None = None  # loads the model again
-        self._embedder: tuple[object, TextEmbedder] | None = None
-        self._spaces: dict[str, TextSpace] = {}
+        self.adapter = adapter
 
     @classmethod
     def from_pretrained(
@@ -60,13 +59,7 @@ class Explainer:
             dtype: float32, float16 or bfloat16.
             allow_pickle: Accept weights that are not safetensors.
         """
-        load = load_diffusion if is_diffusion(os.path.expanduser(name)) else load_encoder
-        loader = partial(load, name, device=device, dtype=dtype, allow_pickle=allow_pickle)
-        explainer = cls(loader())
-        # A worker elsewhere has another working folder.
-        path = os.path.abspath(os.path.expanduser(name))
-        explainer._load = partial(load, path if os.path.isdir(path) else name, **loader.keywords)
-        return explainer
+        return cls(load_model(name, device=device, dtype=dtype, allow_pickle=allow_pickle))
 
     @classmethod
     def from_model(cls, model: Any, processor: Any = None) -> "Explainer":
@@ -77,10 +70,6 @@ class Explainer:
                 Stable Diffusion pipeline.
             processor: The transformers processor, or the open_clip tokenizer.
         """
-        if hasattr(model, "components"):
-            if processor is not None:
-                raise UnghostError("A pipeline has its own tokenizer: leave out processor.")
-            return cls(wrap_pipeline(model))
         return cls(wrap_model(model, processor))
 
     def explain(
@@ -101,8 +90,9 @@ class Explainer:
             layers: How far back from the last block the method reads.
             template: Wraps prompts and distractors; "{}" uses them as they are.
             threshold: Where `masks` cuts the maps.
+            presence: The definition of presence, by its name.
         """
-        return self._compare(image, prompts, [self._settings(options)])[0]
+        return self.explain_variants(image, prompts, [self.settings(options)])[0]
 
     def explain_many(
         self,
@@ -116,52 +106,85 @@ class Explainer:
         if isinstance(images, str | bytes) or not isinstance(images, Iterable):
             raise UnghostError("explain_many takes a list of images: for one, use explain.")
         batches = _batches(images, checks.whole_number(batch_size, "batch_size"))
-        plan = self._plan(as_prompts(prompts), self._settings(options))
+        plan = self.plan(as_prompts(prompts), self.settings(options))
+        encode = view_encoder(self.adapter, [plan])
         return (
-            plan.explain(image, scene)
-            for batch in batches
-            for image, scene in zip(batch, encode(self._encoder, batch, [plan.layout]), strict=True)
+            each for batch in batches for each in explanations(batch, plan.apply(encode(batch)))
         )
 
-    def _compare(
+    # The rest serves unghost's own jobs, and may change.
+
+    def explain_variants(
         self, image: ImageLike, prompts: str | Iterable[str], variants: Sequence[Settings]
     ) -> list[Explanation]:
-        """An explanation per variant, sharing the forward passes."""
-        listed, picture = as_prompts(prompts), load_image(image)
-        plans = [self._plan(listed, settings) for settings in variants]
-        (scene,) = encode(self._encoder, [picture], [plan.layout for plan in plans])
-        return [plan.explain(picture, scene) for plan in plans]
+        """An explanation for each of the settings, from one forward pass."""
+        listed, batch = as_prompts(prompts), [load_image(image)]
+        plans = [self.plan(listed, settings) for settings in variants]
+        activations = view_encoder(self.adapter, plans)(batch)
+        return [each for plan in plans for each in explanations(batch, plan.apply(activations))]
 
-    def _settings(self, options: Options) -> Settings:
-        preset = open_preset(options.get("preset") or "default")
-        if preset.tuned_model not in (None, self._encoder.name):
-            message = f"The preset was tuned for {preset.tuned_model}, not {self._encoder.name}."
+    def can(self, capability: Capability) -> bool:
+        return capability in self.adapter.capabilities
+
+    @property
+    def methods(self) -> list[str]:
+        return [name for name, method in METHODS.items() if self.can(method.needs)]
+
+    def settings(self, options: Options) -> Settings:
+        preset, name = open_preset(options.get("preset") or "default"), self.adapter.name
+        if preset.tuned_model not in (None, name):
+            message = f"The preset was tuned for {preset.tuned_model}, not {name}."
             warnings.warn(message, UnghostWarning, stacklevel=3)
-        return resolve(options | {"preset": preset}, self._encoder.family)
+        method, fitting = options.get("method"), self.methods
+        if method is None:
+            method = preset.settings.method
+            # With only one method there is nothing to choose, whatever the preset's is.
+            method = fitting[0] if len(fitting) == 1 else method
+        checks.one_of(method, METHODS, "method")
+        if method not in fitting:
+            raise UnghostError(
+                f"{method} does not fit this model: use {', '.join(fitting)}. daam is for Stable "
+                "Diffusion, and the other methods for CLIP and SigLIP."
+            )
+        return resolve(options | {"preset": preset, "method": method}, self.adapter.family)
 
-    def _plan(self, prompts: list[str], settings: Settings) -> Plan | DaamPlan:
-        if isinstance(self._encoder, Diffusion):
-            return DaamPlan(self._encoder, prompts, settings)
-        return self._text_plan(prompts, settings)
+    def plan(self, prompts: list[str], settings: Settings) -> Plan:
+        if self.can(Capability.KEY_PROJECTION):
+            return WordPlan(cast(Diffusion, self.adapter), prompts, settings)
+        return self.embedding_plan(prompts, settings)
 
-    def _text_plan(self, prompts: list[str], settings: Settings) -> Plan:
-        return Plan(self._dual(), self._space(settings.template), prompts, settings)
+    def embedding_plan(self, prompts: list[str], settings: Settings) -> EmbeddingPlan:
+        space = self.text_space(settings.template)
+        return EmbeddingPlan(self.dual_encoder(), space, prompts, settings)
 
-    def _dual(self, what: str = "This") -> DualEncoder:
-        if isinstance(self._encoder, Diffusion):
+    def dual_encoder(self, what: str = "This") -> DualEncoder:
+        if not self.can(Capability.DENSE_FEATURES):
             raise UnghostError(f"{what} needs CLIP or SigLIP: it is not defined for DAAM.")
-        return self._encoder
+        return cast(DualEncoder, self.adapter)
 
-    def _space(self, template: str) -> TextSpace:
-        version = self._dual().text_version()
-        if self._embedder is None or self._embedder[0] != version:
-            self._embedder, self._spaces = (version, TextEmbedder(self._dual())), {}
+    def text_space(self, template: str) -> TextSpace:
+        """Kept until the text tower changes."""
+        model = self.dual_encoder()
+        if (version := model.text_version()) != self._text_version:
+            self._embedder, self._spaces = TextEmbedder(model), dict[str, TextSpace]()
+            self._text_version = version
         if template not in self._spaces:
-            self._spaces[template] = TextSpace(self._embedder[1], template)
+            self._spaces[template] = TextSpace(self._embedder, template)
         return self._spaces[template]
 
     def __repr__(self) -> str:
-        return f"Explainer({self._encoder.name!r}, device={str(self._encoder.device)!r})"
+        return f"Explainer({self.adapter.name!r}, device={str(self.adapter.device)!r})"
+
+
+class DeferredExplainer(Explainer):
+    """Loads on first use, so that a command reports a mistake in its flags without waiting."""
+
+    def __init__(self, load: Callable[[], Explainer]) -> None:
+        self._load = load
+
+    @cached_property
+    def adapter(self) -> ImageModel:  # type: ignore[override]
+        return self._load().adapter
 
 
 def _batches(images: Iterable[ImageLike], size: int) -> Iterator[list[Image.Image]]:

@@ -1,5 +1,6 @@
 """The result for one image."""
 
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
-from unghost.attribution.methods import SCALINGS
-from unghost.attribution.projection import Projection, Removed
+from unghost.attribution.grids import resize
+from unghost.attribution.methods import METHODS
+from unghost.attribution.osp import Projection, Removed
+from unghost.attribution.plan import Maps, Scores
 from unghost.attribution.settings import Settings
-from unghost.attribution.views import resize
 
 MAX_MAP_VALUES = 2**31  # 8 GiB of float32
 
@@ -35,26 +37,25 @@ class Explanation:
     prompts: list[str]
     grids: Tensor
     """[prompts, h, w], at the model's resolution."""
-    _model: str
-    _settings: Settings
+    model: str
+    settings: Settings
+    projection: Projection | None
+    scores: Scores | None
     _described: dict[str, Any]
-    _projection: Projection | None = None
-    _presence: Tensor | None = None
-    _similarity: Tensor | None = None
 
     @property
     def presence(self) -> Tensor:
         """[prompts] in 0..1: whether the model sees the prompt in the image at all."""
-        if self._presence is None:
+        if self.scores is None:
             raise UnghostError("DAAM says where, not whether: for presence, use CLIP or SigLIP.")
-        return self._presence
+        return self.scores.presence
 
     @property
     def similarity(self) -> Tensor:
         """[prompts]: the model's own image-text cosine, before any projection."""
-        if self._similarity is None:
+        if self.scores is None:
             raise UnghostError("Stable Diffusion has no image-text cosine: use CLIP or SigLIP.")
-        return self._similarity
+        return self.scores.similarity
 
     @cached_property
     def maps(self) -> Tensor:
@@ -64,31 +65,31 @@ class Explanation:
     @cached_property
     def masks(self) -> Tensor:
         """[prompts, H, W] bool: where a map exceeds the threshold. Raw maps are min-maxed first."""
-        if self._settings.scale != "raw":
-            return self.maps > self._settings.cut
-        stretched = SCALINGS[self._settings.method].rescale(self.grids, "minmax", None)
-        return self._upsample(stretched) > self._settings.cut
+        if self.settings.scale != "raw":
+            return self.maps > self.settings.cut
+        stretched = METHODS[self.settings.method].rescale(self.grids, "minmax")
+        return self._upsample(stretched) > self.settings.cut
 
     @property
     def removed(self) -> list[list[Removed]]:
         """Per prompt, the (word, coefficient) pairs that OSP projected out, in order of choice."""
-        if self._projection is None:
-            if self._settings.osp:
+        if self.projection is None:
+            if self.settings.osp:
                 raise UnghostError(
                     "DAAM removes other distractors in each head: there is no one list."
                 )
             return [[] for _ in self.prompts]
-        return [list(entry) for entry in self._projection.removed]
+        return [list(entry) for entry in self.projection.removed]
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the maps, as JSON."""
-        projection = self._projection
-        removed = self.removed if projection or not self._settings.osp else None
+        projection = self.projection
+        removed = self.removed if projection or not self.settings.osp else None
         prompts = [
             {
                 "prompt": prompt,
-                "presence": None if self._presence is None else float(self._presence[i]),
-                "similarity": None if self._similarity is None else float(self._similarity[i]),
+                "presence": None if self.scores is None else float(self.scores.presence[i]),
+                "similarity": None if self.scores is None else float(self.scores.similarity[i]),
                 "peak": float(self.grids[i].max()),
                 "removed": [entry._asdict() for entry in removed[i]] if removed else None,
                 "stop": projection.stops[i] if projection else None,
@@ -96,7 +97,7 @@ class Explanation:
             for i, prompt in enumerate(self.prompts)
         ]
         return {
-            "model": self._model,
+            "model": self.model,
             "width": self.image.width,
             "height": self.image.height,
             "settings": deepcopy(self._described),
@@ -113,8 +114,24 @@ class Explanation:
         return draw_png([self], dpi=100)
 
     def __repr__(self) -> str:
-        if self._presence is None:
-            return f"Explanation({self._settings.method}, {len(self.prompts)} prompts)"
+        if self.scores is None:
+            return f"Explanation({self.settings.method}, {len(self.prompts)} prompts)"
         pairs = [f"{p!r}: {s:.2f}" for p, s in zip(self.prompts[:8], self.presence, strict=False)]
         more = ", ..." if len(self.prompts) > len(pairs) else ""
-        return f"Explanation({self._settings.method}, presence={{{', '.join(pairs)}{more}}})"
+        return f"Explanation({self.settings.method}, presence={{{', '.join(pairs)}{more}}})"
+
+
+def explanations(images: Sequence[Image.Image], maps: Maps) -> Iterator[Explanation]:
+    """A batch's maps, image by image. Each is a copy, so that it does not keep the batch alive."""
+    maps, plan = maps.cpu(), maps.plan
+    for i, (image, grids) in enumerate(zip(images, maps.scaled(), strict=True)):
+        yield Explanation(
+            image,
+            list(plan.prompts),
+            grids.clone(),
+            plan.model_name,
+            plan.settings,
+            plan.projection,
+            maps.scores and Scores(*(each[i].clone() for each in maps.scores)),
+            plan.describe(),
+        )

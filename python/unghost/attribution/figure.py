@@ -16,8 +16,8 @@ from PIL import Image, ImageOps
 from unghost._utils.plotting import png
 from unghost._utils.text import printable
 from unghost.attribution.explanation import Explanation
-from unghost.attribution.methods import SCALINGS
-from unghost.attribution.views import resize
+from unghost.attribution.grids import resize
+from unghost.attribution.methods import METHODS
 
 MOST_ROWS = 12
 _COLOURS = colormaps["inferno"]
@@ -48,7 +48,7 @@ class _Sheet:
         self._photo = ImageOps.contain(image, (512, 512)) if max(image.size) > 512 else image
         self._row_height = max(_PANEL * aspect, _LEAST_ROW_HEIGHT)
         self._rows = _shown_rows(self._main)
-        self._with_osp = self._main._projection is not None
+        self._with_osp = self._main.projection is not None
         self._panels_width = (len(columns) + 1) * (_PANEL + _GAP)
         self._width = _LEFT + self._panels_width + (_RIGHT if self._with_osp else _GAP)
         self._height = _TOP + len(self._rows) * (self._row_height + _GAP) + _BOTTOM
@@ -60,7 +60,7 @@ class _Sheet:
         self._footer()
 
     def _colour_range(self) -> Normalize:
-        if self._main._settings.scale != "raw":
+        if self._main.settings.scale != "raw":
             return Normalize(0, 1)
         low = min(0.0, *(float(c.grids[self._rows].min()) for c in self._columns))
         high = max(float(c.grids[self._rows].max()) for c in self._columns)
@@ -94,7 +94,7 @@ class _Sheet:
     def _label(self, row: int, middle: float) -> None:
         lines = textwrap.wrap(printable(self._main.prompts[row]), 14, max_lines=3, placeholder="…")
         self._text(0.14, middle, "\n".join(lines), va="bottom", size=12, weight="bold")
-        if self._main._presence is None:
+        if self._main.scores is None:
             return
         presence = float(self._main.presence[row])
         self._text(0.14, middle + 0.15, f"presence {presence:.2f}", color=_MUTED)
@@ -123,9 +123,9 @@ class _Sheet:
         bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
         axes.tick_params(labelsize=8, length=2, colors=_MUTED)
         axes.spines["outline"].set_visible(False)
-        note = printable(self._main._model)[-50:]
+        note = printable(self._main.model)[-50:]
         if len(self._rows) < len(self._main.prompts):
-            which = "first" if self._main._presence is None else "most present"
+            which = "first" if self._main.scores is None else "most present"
             note += f"\nThe {len(self._rows)} {which} of {len(self._main.prompts)} prompts"
         self._text(0.14, top + 0.12, note, size=8, color=_MUTED)
 
@@ -140,12 +140,12 @@ class _Sheet:
 
 
 def _shown_rows(explanation: Explanation) -> list[int]:
-    if len(explanation.prompts) <= MOST_ROWS or explanation._presence is None:
+    if len(explanation.prompts) <= MOST_ROWS or explanation.scores is None:
         return list(range(min(len(explanation.prompts), MOST_ROWS)))
     return explanation.presence.topk(MOST_ROWS).indices.tolist()
 
 
 def _titles(column: Explanation) -> tuple[str, str]:
-    settings = column._settings
-    method = SCALINGS[settings.method].title
+    settings = column.settings
+    method = METHODS[settings.method].title
     return f"{method} + OSP" if settings.osp else f"Plain {method}", _SCALE_TITLES[settings.scale]

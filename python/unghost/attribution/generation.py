@@ -8,10 +8,9 @@ from torch import Tensor
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
-from unghost.models.diffusion import KeyProjection, wrap_pipeline
-from unghost.models.diffusion.queries import words_of
-from unghost.models.diffusion.recording import Recording
-from unghost.models.diffusion.watching import Watcher
+from unghost.models.diffusion.loading import wrap_pipeline
+from unghost.models.diffusion.prompts import KeyProjection, words_of
+from unghost.models.diffusion.tracing import Recording, Watcher
 
 
 class GenerationTrace:

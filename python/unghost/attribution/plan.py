@@ -1,139 +1,162 @@
-"""The text side of a call, worked out once and then applied to any number of images."""
+"""The one way from activations to maps.
 
-import copy
+A plan is the text side of a call, worked out once. It holds no model, so it can be sent to a
+worker, and applied to the activations of any copy of the model.
+"""
+
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
+import torch.nn.functional as F
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
-from unghost.attribution.explanation import Explanation
-from unghost.attribution.methods import METHODS
-from unghost.attribution.methods.base import Recipe
-from unghost.attribution.presence import evidence, presence
-from unghost.attribution.projection import project
-from unghost.attribution.settings import KEY_SPACE, Settings
-from unghost.attribution.text_space import TextSpace
-from unghost.attribution.views import Layout, Scene
-from unghost.data.labels import check_prompt, readable
-from unghost.models.runtime import plain_computation
-from unghost.models.vit.encoder import DualEncoder
-from unghost.models.vit.tower import VisionTower, working_dtype
+from unghost.attribution.methods import Method
+from unghost.attribution.osp import Projection
+from unghost.attribution.presence import PRESENCES
+from unghost.attribution.settings import Settings
+from unghost.attribution.views import Activations, Layout, ViewEncoder
+from unghost.data.labels import check_prompt
+from unghost.models.base import ImageModel
+from unghost.models.runtime import device_memory, not_finite, plain_computation
 
 MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
 # A plan holds about 15 KB for each prompt at a width of 768, so this many take 30 GB.
 MAX_RUN_PROMPTS = 2_000_000
+_HOST_WORKING_BYTES = 2**28
+_SHARE_OF_A_DEVICE = 1 / 8
 
-Rows = slice | list[int]
-ALL = slice(None)
-_CHUNK_BYTES = 2**28
+# Indices into a plan's prompts: a range that all images share, or a list for each image.
+Rows = range | Sequence[Sequence[int]]
 
 
-class Plan:
+class Scores(NamedTuple):
+    """Whether the model sees each prompt. In `Maps`, each is [images, prompts]."""
+
+    evidence: Tensor  # ranks as presence does, but does not saturate
+    presence: Tensor
+    similarity: Tensor
+
+
+@dataclass(frozen=True)
+class Maps:
+    """A batch's results, in float32. An image with fewer prompts than others is padded."""
+
+    raw: Tensor  # [images, prompts, rows, columns]
+    scores: Scores | None  # `None` from a model without dense features
+    finite: Tensor  # one bool, left to be read with the rest so that nothing waits for the device
+    plan: "Plan"
+
+    def scaled(self, scale: str | None = None) -> Tensor:
+        """By default, on the plan's scale."""
+        presence = self.scores.presence if self.scores else None
+        return self.plan.method.rescale(self.raw, scale or self.plan.settings.scale, presence)
+
+    def cpu(self) -> "Maps":
+        """Waits for the device, and refuses what is not finite."""
+        if not self.finite:
+            raise not_finite(self.plan.model_name)
+        scores = self.scores and Scores(*(each.cpu() for each in self.scores))
+        return Maps(self.raw.cpu(), scores, self.finite.cpu(), self.plan)
+
+
+class Plan(ABC):
+    projection: Projection | None = None  # where OSP has one list of words for each prompt
+
     def __init__(
-        self, encoder: DualEncoder, space: TextSpace, prompts: list[str], settings: Settings
+        self, model: ImageModel, prompts: list[str], settings: Settings, method: Method, layers: int
     ) -> None:
-        if settings.osp and settings.osp._chosen(*KEY_SPACE):
-            raise UnghostError("beta and mode are for DAAM on Stable Diffusion: leave them out.")
-        tower, self.method = encoder.tower(), METHODS[settings.method]
-        self.prompts, self.settings = prompts, settings
-        self.layout = Layout(encoder.grid_for(settings.size), settings.tiles or self.method.tiles)
-        self._model, self._device = encoder.name, encoder.device
-        self._dtype = working_dtype(tower.stem.kernel)
-        layers = self._layers(tower)
-        with plain_computation(self._device):
-            targets, osp = space.embed([readable(prompt) for prompt in prompts]), settings.osp
-            self.projection = project(space, prompts, targets, osp) if osp else None
-            self._vocabulary = self._placed(space.vocabulary)
-            self.targets = self._placed(targets)
-            self.queries = (
-                self._placed(self.projection.queries) if self.projection else self.targets
-            )
-            empty = self._placed(space.empty) if settings.paper else None
-        self._recipe = Recipe(layers, settings.paper, empty)
-        self.map_cells = math.prod(self.layout.merged)
-        # A few live copies of a gradient for each head, of the MLP's, and of each view's map.
-        block, patches = tower.blocks[-1], math.prod(self.layout.grid)
-        floats = block.heads * patches + len(block.mlp.up.weight) + self.map_cells
-        self.bytes_per_prompt = 4 * (4 * floats + len(self.layout.boxes) * patches)
+        self.model_name, self.prompts, self.settings = model.name, prompts, settings
+        self.method, self.layers = method, layers
+        self.layout = Layout(model.grid_for(settings.size), settings.tiles or method.tiles)
+        self.footprint = model.footprint(self.layout.grid, layers, method.needs)
 
-    def on(self, encoder: Any) -> "Plan":
-        """For another copy of the model, without solving again. With `None`, fit to be sent."""
-        plan = copy.copy(self)
-        plan._device = torch.device("cpu") if encoder is None else encoder.device
-        plan.targets, plan.queries, plan._vocabulary = map(
-            plan._placed, (self.targets, self.queries, self._vocabulary)
-        )
-        if self._recipe.empty_query is not None:
-            plan._recipe = replace(self._recipe, empty_query=plan._placed(self._recipe.empty_query))
-        return plan
+    def apply(
+        self, activations: Activations, rows: Rows | None = None, memory: int | None = None
+    ) -> Maps:
+        """The maps of all prompts, or of `rows`, on the activations' device. Nothing is read back.
 
-    def explain(self, image: Image.Image, scene: Scene) -> Explanation:
-        step = max(1, _CHUNK_BYTES // self.bytes_per_prompt)
-        chunks = [slice(start, start + step) for start in range(0, len(self.prompts), step)]
-        presences = presence(torch.cat([self.evidence(scene, rows) for rows in chunks]))
-        raw = torch.cat([self.maps(scene, rows) for rows in chunks])
-        return Explanation(
-            image,
-            list(self.prompts),
-            self.method.rescale(raw, self.settings.scale, presences),
-            self._model,
-            self.settings,
-            self.describe(),
-            self.projection,
-            presences,
-            self.similarity(scene),
-        )
+        What would not fit in `memory` bytes is done a few images, or a few prompts, at a time.
+        """
+        activations, device = activations.of(self.layout.boxes), activations.features.device
+        rows = range(len(self.prompts)) if rows is None else rows
+        prompts = _width(rows)
+        images_at_once, prompts_at_once = self._at_once(prompts, memory or working_memory(device))
+        groups = []
+        with plain_computation(device):
+            for first in range(0, len(activations), images_at_once):
+                images = slice(first, first + images_at_once)
+                own = rows if isinstance(rows, range) else rows[images]
+                group = self._group(activations[images], own, prompts_at_once)
+                groups.append([_padded(part, prompts) for part in group])
+            raw, *scores = (part.float() for part in _joined(groups, 0))
+            # A sum is finite only if every term is.
+            finite = sum((part.sum() for part in scores), raw.sum()).isfinite()
+            # In an image of one colour, all that a map could show is the position embedding.
+            for image in (i for i, blank in enumerate(activations.blank) if blank):
+                raw[image].zero_()
+            if not scores:
+                return Maps(raw, None, finite, self)
+            evidence, similarity = scores
+            presence = PRESENCES[self.settings.presence](evidence)
+            return Maps(raw, Scores(evidence, presence, similarity), finite, self)
+
+    @abstractmethod
+    def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
+        """Raw maps and then, if the model has them, evidence and similarity."""
 
     def describe(self) -> dict[str, Any]:
         """The settings as JSON, with the choices that were left to the method and the model."""
-        described: dict[str, Any] = self.settings.describe() | {
+        return self.settings.describe() | {
             "tiles": self.layout.tiles,
-            "layers": self._recipe.layers if self.method.default_layers else None,
+            "layers": self.layers if self.method.default_layers else None,
             "threshold": self.settings.cut,
         }
-        if self.projection:
-            facts = ("max_atoms", "max_cosine", "backend")
-            described["osp"] |= {name: getattr(self.projection, name) for name in facts}
-        return described
 
-    def maps(self, scene: Scene, rows: Rows = ALL) -> Tensor:
-        return self.raw_maps(scene, self.queries[rows])
+    def _group(self, activations: Activations, rows: Rows, at_once: int) -> list[Tensor]:
+        parts = []
+        for first in range(0, _width(rows), at_once):
+            some = slice(first, first + at_once)
+            chunk = rows[some] if isinstance(rows, range) else [own[some] for own in rows]
+            parts.append(self._compute(activations, chunk))
+        return _joined(parts, 1)
 
-    def raw_maps(self, scene: Scene, queries: Tensor) -> Tensor:
-        """The method's own values for any unit queries, as float32 on the CPU."""
-        with plain_computation(self._device):
-            queries, views = self._placed(queries), scene.views(self.layout)
-            maps = self.layout.merge([self.method.compute(v, queries, self._recipe) for v in views])
-            maps = maps.float().cpu()
-            if not maps.isfinite().all():
-                raise UnghostError(f"{self._model} gave NaN gradients: check its weights.")
-            # In an image of one colour, all that a map could show is the position embedding.
-            return maps.zero_() if scene.blank else maps
+    def _at_once(self, prompts: int, memory: int) -> tuple[int, int]:
+        """How many images, and how many prompts."""
+        views = len(self.layout.boxes)
+        # A few live copies of each view's map, and of the merged one.
+        cells = 3 * views * math.prod(self.layout.grid) + 3 * math.prod(self.layout.merged)
+        per_prompt = views * self.footprint.prompt + 4 * cells
+        images = memory // (views * self.footprint.method + prompts * per_prompt)
+        return max(1, images), max(1, memory // per_prompt)
 
-    def evidence(self, scene: Scene, rows: Rows = ALL) -> Tensor:
-        with plain_computation(self._device):
-            return evidence(scene, self.layout, self.targets[rows], self._vocabulary).float().cpu()
 
-    def similarity(self, scene: Scene, rows: Rows = ALL) -> Tensor:
-        with plain_computation(self._device):
-            return (self.targets[rows] @ scene.views(self.layout)[0].embedding).float().cpu()
+def view_encoder(model: ImageModel, plans: Sequence[Plan]) -> ViewEncoder:
+    """The forward pass that serves all these plans."""
+    return ViewEncoder(model, [plan.layout for plan in plans], max(plan.layers for plan in plans))
 
-    def _placed(self, embeddings: Tensor) -> Tensor:
-        return embeddings.to(self._device, self._dtype)
 
-    def _layers(self, tower: VisionTower) -> int:
-        layers, default = self.settings.layers, self.method.default_layers
-        if layers is None:
-            return default(tower, self.settings.paper) if default else 1
-        if layers > len(tower.blocks):
-            raise UnghostError(f"layers is {layers}, but the model has only {len(tower.blocks)}.")
-        return layers
+def working_memory(device: torch.device) -> int:
+    memory = device_memory(device)
+    return _HOST_WORKING_BYTES if memory is None else int(memory * _SHARE_OF_A_DEVICE)
+
+
+def _width(rows: Rows) -> int:
+    return len(rows) if isinstance(rows, range) else max(map(len, rows))
+
+
+def _padded(part: Tensor, prompts: int) -> Tensor:
+    missing = prompts - part.shape[1]
+    return F.pad(part, (*(0, 0) * (part.ndim - 2), 0, missing)) if missing else part
+
+
+def _joined(parts: list[list[Tensor]], axis: int) -> list[Tensor]:
+    return parts[0] if len(parts) == 1 else [torch.cat(p, axis) for p in zip(*parts, strict=True)]
 
 
 def as_prompts(prompts: str | Iterable[str], most: int = MAX_PROMPTS) -> list[str]:

@@ -1,4 +1,4 @@
-"""Named and stored defaults for the options of a call."""
+"""From a call's keyword arguments to its settings, by way of named and stored defaults."""
 
 import csv
 import os
@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypedDict
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
-from unghost.attribution.methods import SCALINGS
+from unghost.attribution.methods import METHODS
+from unghost.attribution.presence import FIRST_PRESENCE
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.files import describe
 from unghost.data.text import parse_json, read_text, write_readable_json
-from unghost.dictionary.mapping import Dictionary, from_json, to_json
+from unghost.dictionary import Dictionary, from_json, to_json
+from unghost.models.base import Capability
 
 FORMAT, FORMAT_VERSION = "unghost-preset", 1
 _FILE_KEYS = ("format", "format_version", "settings", "tuned_model", "tuned_images")
@@ -38,15 +40,7 @@ class Preset:
     tuned_model: str | None = None
     tuned_images: Mapping[str, str] = field(default_factory=dict)
 
-    def settings_for(self, method: str | None, family: str) -> Settings:
-        if method is None:
-            method = "daam" if family == "diffusion" else self.settings.method
-        checks.one_of(method, SCALINGS, "method")
-        if (method == "daam") != (family == "diffusion"):
-            raise UnghostError(
-                f"{method} does not fit this model: daam is for Stable Diffusion, and the other "
-                "methods for CLIP and SigLIP."
-            )
+    def settings_for(self, method: str, family: str) -> Settings:
         if self.rows:
             if (method, family) not in self.rows:
                 listed = ", ".join(m for m, f in self.rows if f == family)
@@ -56,14 +50,14 @@ class Preset:
             return self.settings
         # These three were chosen for the preset's own method.
         changes: dict[str, Any] = dict.fromkeys(("tiles", "layers", "threshold"))
-        if method == "daam":
+        if METHODS[method].needs is Capability.KEY_PROJECTION:
             changes |= {"size": None, "scale": "raw" if self.settings.scale == "raw" else "minmax"}
         return replace(self.settings, method=method, **changes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         settings = self.settings.describe()
         if self.settings.osp is not None:
-            words = self.settings.osp._distractors
+            words = self.settings.osp.distractors
             settings["osp"]["dictionary"] = (
                 to_json(words) if isinstance(words, Dictionary) else words
             )
@@ -101,7 +95,9 @@ def _parse(content: Any) -> Preset:
     # A misspelt "tuned_images" would let the images that were tuned on into a report.
     for key in content:
         checks.one_of(key, _FILE_KEYS, "key")
-    settings = _object(content.get("settings"), "settings", Settings)
+    settings: dict[str, Any] = {"presence": FIRST_PRESENCE} | _object(
+        content.get("settings"), "settings", Settings
+    )
     if settings.get("osp") is not None:
         osp = _object(settings["osp"], "osp", OSP)
         if isinstance(osp.get("dictionary"), dict):
@@ -146,3 +142,37 @@ def _built_in() -> dict[str, Preset]:
                 )
             presets[f"{dataset}-{strategy}"] = Preset(_PAPER, rows, dictionary)
     return presets
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Explainer.explain`."""
+
+    preset: PresetLike | None
+    method: str | None
+    osp: OSP | bool | None
+    scale: str | None
+    size: int | tuple[int, int] | None
+    tiles: int | None
+    layers: int | None
+    template: str | None
+    threshold: float | None
+    presence: str | None
+
+
+def resolve(options: Options, family: str) -> Settings:
+    """The preset's settings for a model family, overridden by each option that is not `None`."""
+    for name in options:
+        checks.one_of(name, Options.__annotations__, "option")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    preset = open_preset(given.pop("preset", "default"))
+    checks.one_of(method := given.pop("method", preset.settings.method), METHODS, "method")
+    base = preset.settings_for(method, family)
+    if isinstance(osp := given.get("osp"), bool | OSP):
+        chosen = OSP() if isinstance(osp, bool) else osp
+        given["osp"] = chosen.over(base.osp or OSP()) if osp else None
+    settings = replace(base, **given)
+    if preset.needs_dictionary and settings.osp and settings.osp.dictionary is None:
+        raise UnghostError(
+            f"This preset was tuned with {preset.needs_dictionary}: give that as the dictionary."
+        )
+    return settings

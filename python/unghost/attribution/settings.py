@@ -2,16 +2,17 @@
 
 import re
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
-from unghost.attribution.methods import METHODS, SCALINGS
-from unghost.attribution.scales import SCALES
+from unghost.attribution.methods import METHODS, SCALES
+from unghost.attribution.presence import DEFAULT_PRESENCE, PRESENCES
 from unghost.attribution.views import MOST_TILES
 from unghost.data.labels import check_prompt
 from unghost.data.text import visible
-from unghost.dictionary.distractors import DictionaryLike, Distractors, as_distractors
+from unghost.dictionary import DictionaryLike, Distractors, as_distractors
+from unghost.models.base import Capability
 
 KEY_SPACE = ("beta", "mode")
 
@@ -39,7 +40,6 @@ class OSP:
     max_cosine: float | Literal["auto"] | None = "auto"
     beta: float | Literal["auto"] = "auto"
     mode: str = "auto"
-    _distractors: Distractors | None = field(init=False, default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.max_atoms != "auto":
@@ -54,21 +54,23 @@ class OSP:
         checks.one_of(self.mode, ("auto", "omp", "sequential"), "mode")
         if self.dictionary is not None:
             object.__setattr__(self, "dictionary", as_distractors(self.dictionary))
-            object.__setattr__(self, "_distractors", self.dictionary)
 
-    def _over(self, base: "OSP") -> "OSP":
+    @property
+    def distractors(self) -> Distractors | None:
+        """The dictionary, in one of the two forms that it was read into."""
+        return cast(Distractors | None, self.dictionary)
+
+    def over(self, base: "OSP") -> "OSP":
         words = base.dictionary if self.dictionary is None else self.dictionary
-        return replace(
-            base, dictionary=words, **self._chosen("max_atoms", "max_cosine", *KEY_SPACE)
-        )
+        return replace(base, dictionary=words, **self.chosen("max_atoms", "max_cosine", *KEY_SPACE))
 
-    def _chosen(self, *names: str) -> dict[str, Any]:
+    def chosen(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) != "auto"}
 
     def __repr__(self) -> str:
         words = repr(self.dictionary)
         words = words if len(words) <= 60 else words[:57] + "..."
-        more = "".join(f", {name}={value!r}" for name, value in self._chosen(*KEY_SPACE).items())
+        more = "".join(f", {name}={value!r}" for name, value in self.chosen(*KEY_SPACE).items())
         return f"OSP({words}, max_atoms={self.max_atoms!r}, max_cosine={self.max_cosine!r}{more})"
 
 
@@ -85,10 +87,12 @@ class Settings:
     template: str = "a photo of a {}."
     threshold: float | None = None
     paper: bool = False
+    presence: str = DEFAULT_PRESENCE
 
     def __post_init__(self) -> None:
-        checks.one_of(self.method, SCALINGS, "method")
+        checks.one_of(self.method, METHODS, "method")
         checks.one_of(self.scale, SCALES, "scale")
+        checks.one_of(self.presence, PRESENCES, "presence")
         if self.osp is not None and not isinstance(self.osp, OSP):
             raise UnghostError(f"osp must be True, False or unghost.OSP(...), not {self.osp!r}.")
         object.__setattr__(self, "template", _template(self.template))
@@ -107,7 +111,7 @@ class Settings:
                 object.__setattr__(self, name, check(value, name))  # type: ignore[operator]
         if (self.tiles or 1) > MOST_TILES:
             raise UnghostError(f"tiles is {self.tiles}, and the limit is {MOST_TILES}.")
-        if self.method == "daam":
+        if METHODS[self.method].needs is Capability.KEY_PROJECTION:
             if self.scale == "calibrated":
                 raise UnghostError(
                     "DAAM has no presence score to calibrate with: use minmax or raw."
@@ -119,7 +123,7 @@ class Settings:
 
     @property
     def cut(self) -> float:
-        return SCALINGS[self.method].threshold if self.threshold is None else self.threshold
+        return METHODS[self.method].threshold if self.threshold is None else self.threshold
 
     def describe(self) -> dict[str, Any]:
         """As JSON, without the dictionary's words."""
@@ -129,7 +133,7 @@ class Settings:
                 "dictionary": "default" if self.osp.dictionary is None else "custom",
                 "max_atoms": self.osp.max_atoms,
                 "max_cosine": self.osp.max_cosine,
-                **self.osp._chosen(*KEY_SPACE),
+                **self.osp.chosen(*KEY_SPACE),
             }
         return described
 

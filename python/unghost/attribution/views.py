@@ -1,21 +1,22 @@
 """The views of an image that the model is shown: the whole, and overlapping tiles."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import product
 
-import torch.nn.functional as F
+import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
-from unghost.models.diffusion import Diffusion, Latent
-from unghost.models.runtime import plain_computation
-from unghost.models.vit.encoder import DualEncoder
-from unghost.models.vit.trace import Trace
+from unghost.attribution.grids import resize
+from unghost.models.base import Features, Grid, ImageModel
+from unghost.models.runtime import plain_computation, upload
 
 MOST_TILES = 6
-Grid = tuple[int, int]
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the image
+WHOLE: Box = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -25,126 +26,105 @@ class Layout:
     grid: Grid
     tiles: int = 1
 
-    @property
-    def boxes(self) -> list[Box]:
-        (height, width), (rows, columns) = self.grid, self.merged
-        tiles = [
-            (x / columns, y / rows, (x + width) / columns, (y + height) / rows)
-            for y, x in self._corners
-        ]
-        return [(0.0, 0.0, 1.0, 1.0), *tiles]
-
-    def merge(self, maps: Sequence[Tensor]) -> Tensor:
-        """Each cell's mean over the views that hold it, from [queries, ...] in `boxes`' order."""
-        if self.tiles == 1:
-            return maps[0]
-        total = resize(maps[0], self.merged)
-        count = total.new_ones(self.merged)
-        for (y, x), tile in zip(self._corners, maps[1:], strict=True):
-            window = (..., slice(y, y + self.grid[0]), slice(x, x + self.grid[1]))
-            total[window] += resize(tile, self.grid)
-            count[window] += 1
-        return total / count
-
-    @property
-    def _offsets(self) -> list[list[int]]:
-        return [[i * -(-side // 2) for i in range(self.tiles)] for side in self.grid]
-
-    @property
-    def _corners(self) -> list[tuple[int, ...]]:
-        return list(product(*self._offsets)) if self.tiles > 1 else []
-
-    @property
+    @cached_property
     def merged(self) -> Grid:
-        return self._offsets[0][-1] + self.grid[0], self._offsets[1][-1] + self.grid[1]
+        rows, columns = (side + (self.tiles - 1) * -(-side // 2) for side in self.grid)
+        return rows, columns
+
+    @cached_property
+    def windows(self) -> list[tuple[slice, slice]]:
+        """Each tile's rows and columns in the merged grid."""
+        starts = [[i * -(-side // 2) for i in range(self.tiles)] for side in self.grid]
+        corners = product(*starts) if self.tiles > 1 else []
+        return [(slice(y, y + self.grid[0]), slice(x, x + self.grid[1])) for y, x in corners]
+
+    @cached_property
+    def boxes(self) -> tuple[Box, ...]:
+        h, w = self.merged
+        return WHOLE, *((x.start / w, y.start / h, x.stop / w, y.stop / h) for y, x in self.windows)
+
+    def merge(self, maps: Tensor) -> Tensor:
+        """Each cell's mean over the views that hold it: [images * views, ...] to [images, ...]."""
+        if self.tiles == 1:
+            return maps
+        maps = maps.unflatten(0, (-1, len(self.boxes)))
+        total, tiles = resize(maps[:, 0], self.merged), resize(maps[:, 1:], self.grid)
+        for (rows, columns), tile in zip(self.windows, tiles.unbind(1), strict=True):
+            total[..., rows, columns].add_(tile)
+        return total.div_(_views_per_cell(self, total.device))
+
+
+@lru_cache(16)
+def _views_per_cell(layout: Layout, device: torch.device) -> Tensor:
+    count = np.ones(layout.merged, np.float32)
+    for window in layout.windows:
+        count[window] += 1
+    return torch.from_numpy(count).to(device)
 
 
 @dataclass(frozen=True)
-class Shot:
-    """An image's views at the model's input size. It does not keep the image, which may be huge."""
+class Views:
+    """An image, preprocessed. It does not keep the image, which may be huge."""
 
-    views: dict[tuple[Grid, Box], Tensor]
+    pixels: list[np.ndarray]  # uint8, at the model's input size
     blank: bool  # of one colour
-    resized: dict[Grid, Image.Image] = field(default_factory=dict)  # for a diffusion model
 
 
-@dataclass(frozen=True)
-class Scene:
-    """The forward passes of an image's views."""
+class Activations:
+    """A batch of images after the forward pass. The features hold each one's views in turn."""
 
-    blank: bool
-    _traces: dict[tuple[Grid, Box], Trace]
-    latents: dict[Grid, Latent] = field(default_factory=dict)  # a diffusion model's, by input size
+    def __init__(self, features: Features, boxes: tuple[Box, ...], blank: list[bool]) -> None:
+        self.features, self.boxes, self.blank = features, boxes, blank
+        self._selections: dict[tuple[Box, ...], Activations] = {}
 
-    def views(self, layout: Layout) -> list[Trace]:
-        return [self._traces[layout.grid, box] for box in layout.boxes]
+    def __len__(self) -> int:
+        return len(self.blank)
 
+    def __getitem__(self, images: slice) -> "Activations":
+        start, stop, _ = images.indices(len(self))
+        if stop - start == len(self):
+            return self  # with all that other plans have worked out
+        views = slice(start * len(self.boxes), stop * len(self.boxes))
+        return Activations(self.features[views], self.boxes, self.blank[images])
 
-class Camera:
-    """`shoot` needs no model, so threads can run it while `encode` has the model busy."""
-
-    def __init__(self, encoder: DualEncoder | Diffusion, layouts: Iterable[Layout]) -> None:
-        self._encoder = encoder
-        self._boxes: dict[Grid, dict[Box, None]] = {}  # layouts that share a view encode it once
-        for layout in layouts:
-            self._boxes.setdefault(layout.grid, {}).update(dict.fromkeys(layout.boxes))
-        if not isinstance(encoder, Diffusion):
-            self._sizes = {grid: encoder.input_size(grid) for grid in self._boxes}
-
-    def shoot(self, image: Image.Image) -> Shot:
-        blank = image.getcolors(maxcolors=1) is not None
-        if isinstance(self._encoder, Diffusion):
-            return Shot({}, blank, {size: self._encoder.fit(image, size) for size in self._boxes})
-        views = {
-            (grid, box): self._encoder.pixels(_crop(image, box), self._sizes[grid])
-            for grid, boxes in self._boxes.items()
-            for box in boxes
-        }
-        return Shot(views, blank)
-
-    def encode(self, shots: Sequence[Shot]) -> list[Scene]:
-        """One batched pass per input size."""
-        encoder, scenes = self._encoder, [Scene(shot.blank, {}) for shot in shots]
-        if isinstance(encoder, Diffusion):
-            for shot, scene in zip(shots, scenes, strict=True):
-                scene.latents.update({s: encoder.encode(i, s) for s, i in shot.resized.items()})
-            return scenes
-        for grid, boxes in self._boxes.items():
-            _trace(encoder, shots, scenes, grid, list(boxes))
-        return scenes
-
-    def complete(self, scene: Scene, shot: Shot, layout: Layout) -> None:
-        """Encode those of a layout's views that `scene` lacks."""
-        if isinstance(self._encoder, Diffusion):
-            if not scene.latents:
-                scene.latents.update(self.encode([shot])[0].latents)
-        elif new := [box for box in layout.boxes if (layout.grid, box) not in scene._traces]:
-            _trace(self._encoder, [shot], [scene], layout.grid, new)
+    def of(self, boxes: tuple[Box, ...]) -> "Activations":
+        """Only these views of each image."""
+        if boxes == self.boxes:
+            return self
+        if boxes not in self._selections:
+            step, own = len(self.boxes), [self.boxes.index(box) for box in boxes]
+            listed = [image * step + view for image in range(len(self)) for view in own]
+            views = slice(own[0], None, step) if len(own) == 1 else listed  # a slice copies nothing
+            self._selections[boxes] = Activations(self.features[views], boxes, self.blank)
+        return self._selections[boxes]
 
 
-def _trace(
-    encoder: DualEncoder, shots: Sequence[Shot], scenes: list[Scene], grid: Grid, boxes: list[Box]
-) -> None:
-    with plain_computation(encoder.device):
-        pixels = [shot.views[grid, box] for shot, box in product(shots, boxes)]
-        traces = encoder.trace_pixels(pixels, grid)
-    for (scene, box), trace in zip(product(scenes, boxes), traces, strict=True):
-        scene._traces[grid, box] = trace
+class ViewEncoder:
+    """From images to activations, for layouts on one grid. A view that they share is made once."""
 
+    def __init__(self, model: ImageModel, layouts: Sequence[Layout], layers: int) -> None:
+        (grid,) = {layout.grid for layout in layouts}
+        self._boxes = tuple(dict.fromkeys(box for layout in layouts for box in layout.boxes))
+        self._model, self._size, self._device = model, model.input_size(grid), model.device
+        self._forward = model.encoder(grid, layers)
 
-def encode(
-    encoder: DualEncoder | Diffusion, images: Sequence[Image.Image], layouts: Iterable[Layout]
-) -> list[Scene]:
-    camera = Camera(encoder, layouts)
-    return camera.encode([camera.shoot(image) for image in images])
+    def __call__(self, images: Sequence[Image.Image]) -> Activations:
+        return self.encode([self.preprocess(image) for image in images])
 
+    def preprocess(self, image: Image.Image) -> Views:
+        """Threads can do this while `encode` has the model busy."""
+        pixels = [self._model.preprocess(_crop(image, box), self._size) for box in self._boxes]
+        return Views(pixels, blank=image.getcolors(maxcolors=1) is not None)
 
-def resize(maps: Tensor, size: Grid) -> Tensor:
-    return F.interpolate(maps[None], size, mode="bilinear", align_corners=False)[0]
+    def encode(self, batch: Sequence[Views]) -> Activations:
+        """One upload and one forward pass."""
+        with plain_computation(self._device):
+            pixels = upload([view for views in batch for view in views.pixels], self._device)
+            return Activations(self._forward(pixels), self._boxes, [each.blank for each in batch])
 
 
 def _crop(image: Image.Image, box: Box) -> Image.Image:
-    if box == (0, 0, 1, 1):
+    if box == WHOLE:
         return image
     # Rounded first, or an edge that falls on a whole pixel could be floored to the one before.
     left, top = int(round(box[0] * image.width, 6)), int(round(box[1] * image.height, 6))

@@ -23,7 +23,7 @@ from unghost.cli.options import (
 from unghost.cli.printing import note, print_json, print_line, print_table
 
 if TYPE_CHECKING:
-    from unghost.attribution.options import Options
+    from unghost.attribution.presets import Options
     from unghost.evaluation import Evaluation
 
 DatasetArgument = Annotated[Path, Argument(help="A labelled dataset: a file or a folder.")]
@@ -55,8 +55,8 @@ def evaluate(
 ) -> None:
     """Measure plain and OSP maps against a dataset's masks."""
     from unghost import evaluation
-    from unghost.attribution.deferred import DeferredExplainer
-    from unghost.evaluation._protocols import PROTOCOLS
+    from unghost.attribution.explainer import DeferredExplainer
+    from unghost.evaluation.protocols import PROTOCOLS
 
     options, opened = options_for_each(maps, method), layout.open(dataset)
     _claim(out)
@@ -104,7 +104,7 @@ def tune(
 ) -> None:
     """Search the threshold, max-atoms and max-cosine on 20 images (--limit), and write a preset."""
     from unghost import evaluation
-    from unghost.attribution.deferred import DeferredExplainer
+    from unghost.attribution.explainer import DeferredExplainer
 
     options, opened = maps.options(method), layout.open(dataset)
     explainer = DeferredExplainer(model.load)
@@ -152,7 +152,7 @@ def _cell(value: float | None) -> str:
 
 
 def _claim(folder: str) -> None:
-    from unghost.evaluation._result import FILES
+    from unghost.evaluation.result import FILES
 
     Storage(folder).require_new(FILES)
 

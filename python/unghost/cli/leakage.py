@@ -40,8 +40,8 @@ def leakage(
 ) -> None:
     """Show which labels ghost onto which: from text alone, on a dataset, or in one image."""
     from unghost import evaluation
-    from unghost.attribution.deferred import DeferredExplainer
-    from unghost.evaluation import _ghost_sources, _leakage, _leakage_study
+    from unghost.attribution.explainer import DeferredExplainer
+    from unghost.evaluation import ghosts
 
     explainer, place = DeferredExplainer(model.load), Storage(out)
     result: Leakage | LeakageStudy | GhostSources
@@ -49,7 +49,7 @@ def leakage(
         if image is not None or prompts != PromptFlags():
             raise UnghostError("--dataset brings its own images and labels: drop --image and -p.")
         options, opened = options_for_each(maps, method), layout.open(dataset)
-        place.require_new(_leakage_study.FILES)
+        place.require_new(ghosts.STUDY_FILES)
         result = evaluation.leakage_study(
             explainer, opened, methods=method, **pairs.arguments(), **options
         )
@@ -60,12 +60,12 @@ def leakage(
         options, labels = maps.options(method[0] if method else None), prompts.read()
         if len(labels) > 1:
             raise UnghostError("--image splits the map of one prompt: give -p once.")
-        place.require_new(_ghost_sources.FILES)
+        place.require_new(ghosts.SOURCES_FILES)
         result = evaluation.ghost_sources(explainer, image, labels[0], **options)
         show = _print_sources
     else:
         options, labels = maps.options(method[0] if method else None), prompts.read()
-        place.require_new(_leakage.FILES)
+        place.require_new(ghosts.LEAKAGE_FILES)
         result, show = evaluation.leakage(explainer, labels, **options), _print_pairs
     with place.staged() as folder:
         result.save(folder)

@@ -8,17 +8,28 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from unghost._utils.errors import UnghostError
 
 if TYPE_CHECKING:
     from unghost.attribution.explainer import Explainer
-    from unghost.attribution.options import Options
+    from unghost.attribution.presets import Options
     from unghost.data.datasets import Dataset
 
 METHOD_HELP = "densecam (the default), cam, gradcam, legrad, chefercam, attentioncam or daam."
 MethodsFlag = Annotated[list[str] | None, Option(help=METHOD_HELP + " Repeat for more.")]
+SourceArgument = Annotated[
+    list[str],
+    Argument(
+        metavar="IMAGES...",
+        help="Image files, a folder, a glob, a CSV, JSONL or Parquet manifest, a COCO file, or "
+        "WebDataset tar shards.",
+    ),
+]
+ImageRootFlag = Annotated[
+    str | None, Option(help="Where a manifest's or a COCO file's images are, if elsewhere.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 
@@ -107,6 +118,9 @@ class PromptFlags:
         None
     )
 
+    def given(self) -> list[str] | None:
+        return self.read() if self.prompt or self.prompts_file else None
+
     def read(self) -> list[str]:
         from unghost.attribution.plan import as_prompts
         from unghost.data.words import read_words
@@ -128,6 +142,7 @@ class MapFlags:
     layers: Annotated[int | None, Option(help="How far back from the last block to read.")] = None
     template: Annotated[str | None, Option(help="By default, 'a photo of a {}.'")] = None
     threshold: Annotated[float | None, Option(help="Where masks cut the maps.")] = None
+    presence: Annotated[str | None, Option(help="The definition of presence, by name.")] = None
     distractor: Annotated[
         list[str] | None,
         Option("--distractor", "-d", help="A word for OSP to remove. Repeat for more."),
@@ -142,8 +157,7 @@ class MapFlags:
 
     def options(self, method: str | None = None, osp: bool | None = None) -> "Options":
         """The library's keyword arguments, checked as far as they can be without a model."""
-        from unghost.attribution.options import resolve
-        from unghost.attribution.presets import open_preset
+        from unghost.attribution.presets import open_preset, resolve
         from unghost.attribution.settings import OSP
 
         changes = self._osp_changes()
@@ -159,6 +173,7 @@ class MapFlags:
             "layers": self.layers,
             "template": self.template,
             "threshold": self.threshold,
+            "presence": self.presence,
         }
         chosen = method or open_preset(self.preset or "default").settings.method
         resolve(options, "diffusion" if chosen == "daam" else "siglip")

@@ -3,15 +3,17 @@
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from unghost.cli.options import (
     METHOD_HELP,
+    ImageRootFlag,
     JsonFlag,
     MapFlags,
     ModelFlags,
     PromptFlags,
     RayFlags,
+    SourceArgument,
     with_flag_groups,
 )
 from unghost.cli.printing import note, print_json, print_line
@@ -22,14 +24,7 @@ _INTERRUPTED = 130
 
 @with_flag_groups
 def run(
-    source: Annotated[
-        list[str],
-        Argument(
-            metavar="IMAGES...",
-            help="A folder, a glob, image files, a CSV, JSONL or Parquet manifest, a COCO file, "
-            "or WebDataset tar shards.",
-        ),
-    ],
+    source: SourceArgument,
     prompts: PromptFlags,
     model: ModelFlags,
     maps: MapFlags,
@@ -37,9 +32,7 @@ def run(
     method: Annotated[str | None, Option(help=METHOD_HELP)] = None,
     osp: Annotated[bool | None, Option(help="Project distractors out of each prompt.")] = None,
     out: Annotated[str, Option(help="A folder or a URL. A stopped run resumes.")] = "unghost-run",
-    images: Annotated[
-        str | None, Option(help="Where a manifest's or a COCO file's images are, if elsewhere.")
-    ] = None,
+    images: ImageRootFlag = None,
     folder_labels: Annotated[
         bool, Option("--folder-labels", help="Label each image with its top folder's name.")
     ] = False,
@@ -47,17 +40,21 @@ def run(
         int | None, Option(help="Store only this many maps an image: the most present prompts'.")
     ] = None,
     shard_size: Annotated[int | None, Option(help="Images in a shard (up to 256).")] = None,
-    batch_size: Annotated[int, Option(help="Images in a forward pass.")] = 8,
-    memory_mb: Annotated[int, Option(help="Working memory for a chunk of prompts.")] = 256,
+    batch_size: Annotated[
+        int | None, Option(help="Images in a forward pass. By default, what suits the device.")
+    ] = None,
+    memory_mb: Annotated[
+        int | None, Option(help="Working memory. By default 256, or an eighth of a GPU's.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure every prompt on every image of a dataset, into Parquet shards."""
     from unghost._utils.storage import Storage
-    from unghost.attribution.deferred import DeferredExplainer
+    from unghost.attribution.explainer import DeferredExplainer
     from unghost.runs import job
 
     options, place = maps.options(method, osp), Storage(out)
-    given = prompts.read() if prompts.prompt or prompts.prompts_file else None
+    given = prompts.given()
     try:
         result = job.run(
             DeferredExplainer(model.load),

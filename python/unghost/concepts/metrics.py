@@ -9,8 +9,8 @@ from torch import Tensor
 
 from unghost.dictionary.embedder import TextEmbedder
 from unghost.models.auxiliary.bert import load_bert_scorer
+from unghost.models.loading import load_encoder
 from unghost.models.lvlm import LVLM, Loader
-from unghost.models.vit.loading import load_encoder
 
 DEFAULT_CLIP, DEFAULT_BERT = "google/siglip-base-patch16-224", "FacebookAI/roberta-base"
 FRACTIONS = [step / 10 for step in range(11)]  # of the coordinates, along a curve

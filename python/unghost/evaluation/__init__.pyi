@@ -1,10 +1,8 @@
-from ._evaluate import evaluate
-from ._ghost_sources import GhostSources, ghost_sources
-from ._leakage import Leakage, leakage
-from ._leakage_study import LeakageStudy, leakage_study
-from ._protocols import open_dataset
-from ._result import Evaluation
-from ._tune import Tuning, ablate, tune
+from .arms import evaluate
+from .ghosts import GhostSources, Leakage, LeakageStudy, ghost_sources, leakage, leakage_study
+from .protocols import open_dataset
+from .result import Evaluation
+from .tuning import Tuning, ablate, tune
 
 __all__ = [
     "Evaluation",

@@ -1,18 +1,26 @@
-"""What every model offers, and what tells one from another."""
+"""The protocols: all that the rest of unghost knows of a model.
+
+images -> `preprocess` -> uint8 pixels -> `encoder` -> `Features`, with a view along the first axis
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from enum import Enum, auto
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
+import numpy as np
 import torch
 import xxhash
 from huggingface_hub import errors, try_to_load_from_cache
+from PIL import Image
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
+
+Grid = tuple[int, int]  # rows, columns
 
 
 class Model(ABC):
@@ -29,6 +37,113 @@ class Model(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Changes with whatever decides the model's results."""
+
+
+class Capability(Enum):
+    """What a model can do."""
+
+    DENSE_FEATURES = auto()  # its features are `DenseFeatures`, which give presence
+    ATTENTION_GRADIENTS = auto()  # its features are a `Trace`
+    KEY_PROJECTION = auto()  # its features are `Latents`, with OSP on the keys
+
+
+class Footprint(NamedTuple):
+    """Estimates of the memory that one view takes, in bytes."""
+
+    forward: int  # during the forward pass
+    method: int  # for what a method works out once, whatever the prompts
+    prompt: int  # for each prompt
+
+
+class Features(ABC):
+    """What the forward pass leaves of a batch of views."""
+
+    def __init__(self, grid: Grid, device: torch.device) -> None:
+        self.grid, self.device = grid, device
+        self.memo: dict[Hashable, Any] = {}
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, views: slice | list[int]) -> Self: ...
+
+
+class DenseFeatures(Features):
+    """An embedding for each cell in the text space: all that DenseCAM and presence need."""
+
+    region_layers: int  # how many layers presence averages
+
+    @abstractmethod
+    def embedding(self) -> Tensor:
+        """The model's own unit embedding of each view."""
+
+    @abstractmethod
+    def cells(self, layers: int) -> Tensor:
+        """[views, rows, columns, width]: the mean of the last layers. Cells may be averaged."""
+
+    @abstractmethod
+    def embed(self, cells: Tensor) -> Tensor:
+        """[views, cells, text width], in float32 at least."""
+
+
+F = TypeVar("F", bound=Features)
+A = ParamSpec("A")
+R = TypeVar("R")
+
+
+def memoised(function: Callable[Concatenate[F, A], R]) -> Callable[Concatenate[F, A], R]:
+    """Keep a result with the features that it came from, for the next prompts and plans."""
+
+    @wraps(function)
+    def remembering(features: F, /, *args: A.args, **kwargs: A.kwargs) -> R:
+        if (key := (function, args, *kwargs.items())) not in features.memo:
+            features.memo[key] = function(features, *args, **kwargs)
+        return features.memo[key]
+
+    return remembering
+
+
+class ImageModel(Model):
+    """A model whose maps an `Explainer` draws."""
+
+    capabilities: ClassVar[frozenset[Capability]]
+    resample = Image.Resampling.BICUBIC
+
+    @property
+    @abstractmethod
+    def family(self) -> str:
+        """As the OSP paper's tables and its authors' code tell models apart."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype:
+        """Of the weights."""
+
+    @property
+    def revision(self) -> str | None:
+        return hub_revision(self.name)
+
+    @abstractmethod
+    def grid_for(self, size: tuple[int, int] | None) -> Grid:
+        """The grid nearest to an input size in pixels; `None` is the trained size."""
+
+    @abstractmethod
+    def input_size(self, grid: Grid) -> tuple[int, int]: ...
+
+    def preprocess(self, image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+        """An RGB image as uint8 [height, width, 3]: squashed, never cropped. Any thread may."""
+        return np.asarray(image.resize(size[::-1], self.resample))
+
+    @abstractmethod
+    def encoder(self, grid: Grid, layers: int) -> Callable[[Tensor], Features]:
+        """The forward pass of preprocessed views, for methods that read the last `layers`.
+
+        It is for one job, since it holds constants made from the weights as they are now.
+        """
+
+    @abstractmethod
+    def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint: ...
 
 
 M = TypeVar("M", bound=Model)

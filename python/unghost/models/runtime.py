@@ -1,12 +1,14 @@
-"""Where a model runs, in what precision and in which of torch's modes."""
+"""Where a model runs, in what precision and which of torch's modes, and how data gets there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from unghost._utils.errors import UnghostError
@@ -69,3 +71,55 @@ class _Rerouted(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return (matmul.linear if func is F.linear else func)(*args, **(kwargs or {}))
+
+
+def require_finite(values: Tensor, what: str) -> None:
+    if not values.isfinite().all():
+        raise not_finite(what)
+
+
+def not_finite(what: str) -> UnghostError:
+    return UnghostError(
+        f"{what} gave NaN or infinity: check its weights, or load it with dtype float32."
+    )
+
+
+def device_memory(device: torch.device) -> int | None:
+    """An accelerator's memory in bytes. Not what is free, so that a job's batches repeat."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return torch.mps.recommended_max_memory() if device.type == "mps" else None
+
+
+def upload(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """Stacked, in one copy. A GPU gets it from pinned memory, while it does its earlier work."""
+    if device.type != "cuda":
+        return torch.from_numpy(np.stack(arrays)).to(device)
+    shape, dtype = (len(arrays), *arrays[0].shape), getattr(torch, arrays[0].dtype.name)
+    pinned = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    np.stack(arrays, out=pinned.numpy())
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        there = pinned.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    there.record_stream(computing)  # or the next upload could reuse its memory too soon
+    return there
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Download:
+    """Tensors on their way to the host. A GPU can be given more work before they are read."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._copies = {name: t.to("cpu", non_blocking=t.is_cuda) for name, t in tensors.items()}
+        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        self._events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+    def wait(self) -> dict[str, np.ndarray]:
+        for event in self._events:
+            event.synchronize()
+        return {name: copy.numpy() for name, copy in self._copies.items()}

@@ -38,7 +38,7 @@ def write_explanation(
     """Write the files under a name that is not yet taken, and return the JSON."""
     paths = _free_paths(folder, Path(image_name).stem)
     result = columns[-1]
-    presence: dict[str, Any] = {} if result._presence is None else {"presence": result.presence}
+    presence: dict[str, Any] = {} if result.scores is None else {"presence": result.presence}
     with replacing(paths["arrays"]) as partial, partial.open("wb") as stream:
         np.savez(
             stream,

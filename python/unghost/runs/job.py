@@ -1,9 +1,11 @@
 """A run from start to finish: what is asked, what is left, and the shards as they come."""
 
 import json
+import math
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 import unghost
@@ -11,19 +13,16 @@ from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost._utils.storage import Location, Storage, csv_bytes
-from unghost.attribution.daam import DaamPlan
 from unghost.attribution.explainer import Explainer
-from unghost.attribution.options import Options
 from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
-from unghost.attribution.portable import portable
+from unghost.attribution.presets import Options
 from unghost.data.sources import Source, open_source
-from unghost.dictionary.mapping import Dictionary, to_json
-from unghost.dictionary.vocabulary import default_vocabulary
+from unghost.dictionary import Dictionary, default_vocabulary, to_json
+from unghost.models.base import ImageModel, portable
 from unghost.runs import manifest, shards
 from unghost.runs.folder import Run
 from unghost.runs.lock import exclusive
-from unghost.runs.resume import Remainder, Task, earlier_run, sweep
-from unghost.runs.spreading import spread_shards
+from unghost.runs.resume import Remainder, Task, earlier_run, readable, sweep
 from unghost.runs.worker import Orders, Worker
 
 SKIPPED_FILE = "_skipped.csv"
@@ -41,8 +40,8 @@ def run(
     folder_labels: bool = False,
     keep_maps: int | None = None,
     shard_size: int | None = None,
-    batch_size: int = 8,
-    memory_mb: int = 256,
+    batch_size: int | None = None,
+    memory_mb: int | None = None,
     ray: bool | str = False,
     workers: int | None = None,
     **options: Unpack[Options],
@@ -59,8 +58,9 @@ def run(
         keep_maps: Store the maps of only this many prompts for each image, the most present.
         shard_size: Images in a shard, which is the most that a kill can cost. By default 256, or
             fewer where that many would take over 128 MiB.
-        batch_size: Images in a forward pass.
-        memory_mb: The working memory for one chunk of prompts.
+        batch_size: Images in a forward pass. By default, what suits the device's memory.
+        memory_mb: The working memory after the forward pass. By default 256 on a CPU, and an
+            eighth of a GPU's.
         ray: Spread the shards over a Ray cluster: `True`, or an address.
         workers: How many actors. By default one for each GPU, or else each node.
         **options: As for `Explainer.explain`.
@@ -76,14 +76,14 @@ def run(
 class _Job:
     keep_maps: int | None
     shard_size: int | None
-    batch_size: int
-    memory_mb: int
+    batch_size: int | None
+    memory_mb: int | None
     ray: bool | str
     workers: int | None
 
     def __post_init__(self) -> None:
         for name in ("keep_maps", "shard_size", "batch_size", "memory_mb"):
-            if (value := getattr(self, name)) is not None or name in ("batch_size", "memory_mb"):
+            if (value := getattr(self, name)) is not None:
                 least = 0 if name == "keep_maps" else 1
                 object.__setattr__(self, name, checks.whole_number(value, name, least))
         cluster.check(self.ray, self.workers)
@@ -101,8 +101,8 @@ class _Job:
             stored = earlier_run(place)
             left = Remainder(place, source, stored["root"] if stored else source.root)
             # The first use of the model, which may load here: all else has been checked.
-            plan = explainer._plan(every, explainer._settings(options))
-            asked = _describe(explainer, plan, len(shared)) | {"keep_maps": self.keep_maps}
+            plan = explainer.plan(every, explainer.settings(options))
+            asked = _describe(explainer.adapter, plan, len(shared)) | {"keep_maps": self.keep_maps}
             if stored:
                 manifest.require_same(place, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
@@ -112,13 +112,14 @@ class _Job:
             if (current := (stored or asked) | listing) != stored:
                 manifest.write(place, current)
 
-            at_once = max(1, self.memory_mb * 2**20 // plan.bytes_per_prompt)
-            orders = Orders(source.root, len(shared), self.keep_maps, self.batch_size, at_once)
-            tasks = left.tasks(self.shard_size or self._shard_size(plan, source, len(shared)))
+            rows = len(shared) + max(len(item.prompts) for item in source.items)
+            memory = self.memory_mb and self.memory_mb * 2**20
+            orders = Orders(source.root, len(shared), rows, self.keep_maps, self.batch_size, memory)
+            tasks = left.tasks(self.shard_size or self._shard_size(plan, rows))
             title = f"Images ({left.done:,} done earlier)" if left.done else "Images"
             with (
                 progress(title, len(left.items), show=bool(left.items), unit="images") as advance,
-                closing(self._shards(explainer, plan, orders, tasks, advance)) as made,
+                closing(self._shards(explainer.adapter, plan, orders, tasks, advance)) as made,
             ):
                 for shard in made:
                     shards.commit(place, shard, check_lock)
@@ -126,23 +127,40 @@ class _Job:
 
     def _shards(
         self,
-        explainer: Explainer,
-        plan: Plan | DaamPlan,
+        model: ImageModel,
+        plan: Plan,
         orders: Orders,
         tasks: Iterable[Task],
         advance: Callable[[int], None],
     ) -> Generator[shards.Shard]:
-        if self.ray:
-            model = portable(explainer)
-            return spread_shards(model, plan, orders, tasks, advance, self.ray, self.workers)
-        worker = Worker(explainer._encoder, plan, orders)
-        return (worker(task, advance) for task in tasks)
+        if not self.ray:
+            yield from Worker(model, plan, orders).make_shards(tasks, advance)
+            return
+        # Workers send each shard back, so a lost or orphaned one can never write to the folder.
+        sent: dict[int, Task] = {}
+        noted = (sent.setdefault(task.number, task) for task in tasks)
+        there = portable(model)
+        start = partial(_start_worker, there.load, plan, orders)
+        made = cluster.spread(
+            start, noted, ray=self.ray, workers=self.workers, device=there.device, ordered=False
+        )
+        with closing(made):
+            for shard in made:
+                items = sent.pop(shard.number).items
+                bad = {each.item: each.reason for each in shard.ledger.skipped}
+                if item := next(readable(orders.root, [i for i in items if i.id in bad]), None):
+                    raise cluster.unreadable_there(item.id, bad[item.id])
+                yield shard
+                advance(len(items))
 
-    def _shard_size(self, plan: Plan | DaamPlan, source: Source, shared: int) -> int:
-        rows = shared + max(len(item.prompts) for item in source.items)
+    def _shard_size(self, plan: Plan, rows: int) -> int:
         maps = rows if self.keep_maps is None else min(rows, self.keep_maps)
-        per_image = rows * _BYTES_A_ROW + maps * plan.map_cells * 2
+        per_image = rows * _BYTES_A_ROW + maps * math.prod(plan.layout.merged) * 2
         return max(1, min(_MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD // per_image))
+
+
+def _start_worker(load: Callable[[], ImageModel], plan: Plan, orders: Orders) -> Worker:
+    return Worker(load(), plan, orders)
 
 
 def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
@@ -158,10 +176,9 @@ def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[st
     return shared, as_prompts(dict.fromkeys([*shared, *own]), MAX_RUN_PROMPTS)
 
 
-def _describe(explainer: Explainer, plan: Plan | DaamPlan, shared: int) -> manifest.Manifest:
-    model, osp = explainer._encoder, plan.settings.osp
-    words = osp and osp._distractors
-    removed = plan.projection.removed if isinstance(plan, Plan) and plan.projection else []
+def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
+    words = plan.settings.osp and plan.settings.osp.distractors
+    removed = plan.projection.removed if plan.projection else []
     return {
         "format": manifest.FORMAT,
         "format_version": manifest.FORMAT_VERSION,

@@ -10,6 +10,7 @@ from unghost._utils.storage import Storage, json_bytes
 
 FILE = "_manifest.json"
 FORMAT, FORMAT_VERSION = "unghost-run", 1
+_FIRST_PRESENCE = "standard-score-v1"  # that of the runs that name none
 Manifest = dict[str, Any]
 _KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
 
@@ -20,6 +21,8 @@ def read(place: Storage) -> Manifest:
     content = place.read_record(FILE, FORMAT, FORMAT_VERSION, "a run's manifest")
     if missing := [key for key in (*_KEYS, "unlisted") if key not in content]:
         raise UnghostError(f"{place}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
+    daam = content["settings"]["method"] == "daam"
+    content["settings"].setdefault("presence", None if daam else _FIRST_PRESENCE)
     return content
 
 

@@ -1,59 +1,65 @@
-"""One image's maps, boiled down to a row for each prompt."""
+"""A batch's maps, boiled down on the device to a row for each image and prompt."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from unghost.attribution.daam import DaamPlan
-from unghost.attribution.plan import Plan, Rows
-from unghost.attribution.presence import presence
-from unghost.attribution.views import Scene
+from unghost.attribution.plan import Maps
+from unghost.models.runtime import Download, not_finite, upload
 
 
-@dataclass(frozen=True)
-class Measured:
+class Measured(NamedTuple):
+    """Rows, image by image."""
+
     columns: dict[str, np.ndarray]  # DAAM's have no presence and no similarity
     kept: np.ndarray  # bool: the rows whose maps are in `maps`
     maps: np.ndarray  # float16 [kept, h, w]
 
 
-def measure(
-    plan: Plan | DaamPlan, scene: Scene, chunks: Sequence[Rows], keep_maps: int | None
-) -> Measured:
-    parts = [_measure_chunk(plan, scene, rows) for rows in chunks]
-    columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
-    maps, rank = columns.pop("maps"), columns.pop("rank")
-    kept = np.zeros(len(maps), bool)
-    kept[np.argsort(-rank, kind="stable")[:keep_maps]] = True
-    return Measured(columns, kept, maps[kept])
+class Measurement:
+    """Started on the device when it is made. Only `result` waits for it."""
 
+    def __init__(self, maps: Maps, counts: list[int], keep_maps: int | None) -> None:
+        """`counts` are the images' numbers of prompts: what is beyond them is padding."""
+        self._real = np.arange(max(counts)) < np.array(counts)[:, None]
+        self._model_name, settings = maps.plan.model_name, maps.plan.settings
+        grids = maps.scaled()
+        masked, scale = grids, grids.new_ones(grids.shape[:2])
+        if settings.scale == "raw":
+            masked = maps.scaled("minmax")
+            # Gradients can be too small for half precision.
+            scale = grids.abs().amax((2, 3)).clamp_min(torch.finfo(torch.float32).tiny)
+        (height, width), (peak, cell) = grids.shape[2:], grids.flatten(2).max(2)
+        flat = peak == grids.amin((2, 3))  # such a map has no peak to place
+        columns = {
+            "peak": peak,
+            "mean": grids.mean((2, 3)),
+            "area": (masked > settings.cut).sum((2, 3)) / (height * width),
+            "peak_x": ((cell % width + 0.5) / width).masked_fill(flat, torch.nan),
+            "peak_y": ((cell // width + 0.5) / height).masked_fill(flat, torch.nan),
+            "map_scale": scale,
+        }
+        if maps.scores:
+            columns |= {"presence": maps.scores.presence, "similarity": maps.scores.similarity}
+        self._names = list(columns)
+        results = {"finite": maps.finite, "columns": torch.stack(list(columns.values())).float()}
+        if keep_maps is not None:
+            rank = maps.scores.evidence if maps.scores else maps.raw.amax((2, 3))
+            if not self._real.all():
+                rank = rank.masked_fill(upload(list(~self._real), rank.device), -torch.inf)
+            best = rank.argsort(dim=1, descending=True, stable=True)[:, :keep_maps]
+            kept = results["kept"] = best.sort().values
+            grids = grids.gather(1, kept[..., None, None].expand(-1, -1, height, width))
+            scale = scale.gather(1, kept)
+        self._download = Download(results | {"maps": (grids / scale[..., None, None]).half()})
 
-def _measure_chunk(plan: Plan | DaamPlan, scene: Scene, rows: Rows) -> dict[str, Tensor]:
-    raw, settings, columns = plan.maps(scene, rows), plan.settings, {}
-    if isinstance(plan, Plan):
-        # Evidence ranks as presence does, but does not saturate.
-        columns["rank"] = plan.evidence(scene, rows)
-        columns["presence"] = presence(columns["rank"])
-        columns["similarity"] = plan.similarity(scene, rows)
-    else:
-        columns["rank"] = raw.amax((1, 2))
-    grids = plan.method.rescale(raw, settings.scale, columns.get("presence"))
-    masked, scale = grids, torch.ones(len(grids))
-    if settings.scale == "raw":
-        masked = plan.method.rescale(raw, "minmax", None)
-        # Gradients can be too small for half precision.
-        scale = grids.abs().amax((1, 2)).clamp_min(torch.finfo(torch.float32).tiny)
-    (height, width), (peak, cell) = grids.shape[1:], grids.flatten(1).max(1)
-    flat = peak == grids.amin((1, 2))  # such a map has no peak to place
-    return columns | {
-        "peak": peak,
-        "mean": grids.mean((1, 2)),
-        "area": (masked > settings.cut).float().mean((1, 2)),
-        "peak_x": ((cell % width + 0.5) / width).masked_fill(flat, torch.nan),
-        "peak_y": ((cell // width + 0.5) / height).masked_fill(flat, torch.nan),
-        "map_scale": scale,
-        "maps": (grids / scale[:, None, None]).half(),
-    }
+    def result(self) -> Measured:
+        results, real = self._download.wait(), self._real
+        if not results["finite"]:
+            raise not_finite(self._model_name)
+        chosen = results.get("kept", np.broadcast_to(np.arange(real.shape[1]), real.shape))
+        kept = np.zeros_like(real)
+        np.put_along_axis(kept, chosen, True, 1)
+        columns = dict(zip(self._names, results["columns"][:, real], strict=True))
+        return Measured(columns, kept[real], results["maps"][np.take_along_axis(real, chosen, 1)])

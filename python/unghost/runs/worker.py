@@ -1,91 +1,159 @@
-"""Turns a task's images into a shard, in this process or in one of Ray's actors."""
+"""Turns tasks into shards, in this process or in one of Ray's.
 
-from collections.abc import Callable, Iterator, Sequence
+Three things overlap: threads decode the next batches, the device works on one batch, and this
+thread stores the results of the one before.
+"""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice, tee
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import torch
 
+from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched
-from unghost.attribution.daam import DaamPlan
-from unghost.attribution.plan import Plan, Rows
-from unghost.attribution.portable import Encoder
-from unghost.attribution.views import Camera
-from unghost.data.datasets import Skipped
+from unghost.attribution.plan import Plan, view_encoder, working_memory
+from unghost.attribution.views import Views
 from unghost.data.labels import readable
-from unghost.data.sources import Item
+from unghost.data.sources import Item, Skipped, decode, readers
+from unghost.models.base import ImageModel
 from unghost.runs import shards
-from unghost.runs.feeding import Decoded, feed
-from unghost.runs.measures import Measured, measure
+from unghost.runs.measures import Measured, Measurement
 from unghost.runs.resume import Task, asked
+
+T = TypeVar("T")
+_MOST_THREADS = 32
+_MOST_VIEWS = 512  # enough to keep a large GPU busy
+_CPU_BATCH_BYTES = 2**27  # larger batches fall out of cache
+_LEAST_RESULT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
 class Orders:
     root: str
     shared: int  # the plan's first so many prompts are for every image
+    most_rows: int  # of any one image
     keep_maps: int | None
-    batch_size: int
-    prompts_at_once: int
+    batch_size: int | None
+    memory: int | None  # bytes
+
+
+class _Decoded(NamedTuple):
+    item: Item
+    checksum: str
+    views: Views
+
+
+class _Batch(NamedTuple):
+    task: Task
+    images: list[tuple[Item, str]]  # with their checksums
+    skipped: list[Skipped]
+    measurement: Measurement | None
 
 
 class Worker:
-    def __init__(self, encoder: Encoder, plan: Plan | DaamPlan, orders: Orders) -> None:
+    def __init__(self, model: ImageModel, plan: Plan, orders: Orders) -> None:
         self._plan, self._orders = plan, orders
-        self._camera = Camera(encoder, [plan.layout])
+        self._encoder = view_encoder(model, [plan])
+        self._batch_size = batch_size(plan, model.device, orders)
+        # A GPU is given its next batch before its last is read. A CPU has finished by then.
+        self._batches_ahead = int(model.device.type == "cuda")
         self._row = {prompt: i for i, prompt in enumerate(plan.prompts)}
         self._prompts = pa.array(plan.prompts, pa.string())
         self._rows_named: dict[str, list[int]] = {}
         for row, prompt in enumerate(plan.prompts):
             self._rows_named.setdefault(_name(prompt), []).append(row)
 
-    def __call__(self, task: Task, advance: Callable[[int], None] | None = None) -> shards.Shard:
-        entries, skipped, results = [], [], []
-        for batch in self._batches(task.items):
-            good = [each for each in batch if isinstance(each, Decoded)]
-            skipped += [each for each in batch if not isinstance(each, Decoded)]
-            entries += [shards.Entry(i.id, i.file, i.span, sum_, asked(i)) for i, sum_, _ in good]
-            results += self._measure(good)
-            if advance:
-                advance(len(batch))
-        ledger = shards.Ledger(entries, skipped, sum(len(each.kept) for _, each in results))
-        columns = self._columns(task.number, results) if results else {}
-        return shards.pack(task.number, ledger, columns, [each.maps for _, each in results])
+    def __call__(self, task: Task) -> shards.Shard:
+        (shard,) = self.make_shards([task], lambda images: None)
+        return shard
 
-    def _batches(self, items: Sequence[Item]) -> Iterator[list[Decoded | Skipped]]:
-        size = self._orders.batch_size
-        with closing(feed(self._camera, self._orders.root, items, 2 * size)) as fed:
-            yield from batched(fed, size)
+    def make_shards(
+        self, tasks: Iterable[Task], advance: Callable[[int], None]
+    ) -> Generator[shards.Shard]:
+        """No batch spans two tasks, so a shard is the same whichever others are made with it."""
+        tasks, to_decode = tee(tasks)
+        with closing(self._decode(item for task in to_decode for item in task.items)) as decoded:
+            started = (
+                self._start(task, list(islice(decoded, len(items))))
+                for task in tasks
+                for items in batched(task.items, self._batch_size)
+            )
+            images, skipped, results = [], [], []
+            for batch in _ahead(started, self._batches_ahead):
+                images += batch.images
+                skipped += batch.skipped
+                if batch.measurement:
+                    results.append(batch.measurement.result())
+                advance(len(batch.images) + len(batch.skipped))
+                if len(images) + len(skipped) == len(batch.task.items):
+                    yield self._pack(batch.task.number, images, skipped, results)
+                    images, skipped, results = [], [], []
 
-    def _measure(self, batch: Sequence[Decoded]) -> list[tuple[Item, Measured]]:
-        scenes = self._camera.encode([each.shot for each in batch]) if batch else []
-        scenes.reverse()
-        # Popped, so that what a method caches in a scene goes as soon as it is measured.
-        return [
-            (item, measure(self._plan, scenes.pop(), self._chunks(item), self._orders.keep_maps))
-            for item, _, _ in batch
-        ]
+    def _decode(self, items: Iterable[Item]) -> Generator[_Decoded | Skipped]:
+        def prepare(item: Item, read: Callable[[], bytes]) -> _Decoded | Skipped:
+            try:
+                data = read()
+                image = decode(data, item.id)
+            except UnghostError as error:
+                return Skipped(item.id, str(error))
+            return _Decoded(item, shards.checksum(data), self._encoder.preprocess(image))
+
+        items, to_read = tee(items)
+        pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), "unghost-decode")
+        try:
+            reads = zip(items, readers(self._orders.root, to_read), strict=True)
+            futures = (pool.submit(prepare, item, read) for item, read in reads)
+            yield from (future.result() for future in _ahead(futures, 2 * self._batch_size))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _start(self, task: Task, batch: list[_Decoded | Skipped]) -> _Batch:
+        skipped = [each for each in batch if isinstance(each, Skipped)]
+        if not (good := [each for each in batch if isinstance(each, _Decoded)]):
+            return _Batch(task, [], skipped, None)
+        shared, own = range(self._orders.shared), [self._own_rows(each.item) for each in good]
+        rows = [[*shared, *rows] for rows in own] if any(own) else shared
+        activations = self._encoder.encode([each.views for each in good])
+        maps = self._plan.apply(activations, rows, self._orders.memory)
+        counts = [len(shared) + len(rows) for rows in own]
+        measurement = Measurement(maps, counts, self._orders.keep_maps)
+        return _Batch(task, [(each.item, each.checksum) for each in good], skipped, measurement)
 
     def _own_rows(self, item: Item) -> list[int]:
         rows = dict.fromkeys(self._row[prompt] for prompt in item.prompts)
         return [row for row in rows if row >= self._orders.shared]
 
-    def _chunks(self, item: Item) -> list[Rows]:
-        shared, step = self._orders.shared, self._orders.prompts_at_once
-        if own := self._own_rows(item):
-            return list(batched([*range(shared), *own], step))
-        return [slice(start, min(start + step, shared)) for start in range(0, shared, step)]
+    def _pack(
+        self,
+        number: int,
+        images: list[tuple[Item, str]],
+        skipped: list[Skipped],
+        results: list[Measured],
+    ) -> shards.Shard:
+        entries = [shards.Entry(i.id, i.file, i.span, checksum, asked(i)) for i, checksum in images]
+        ledger = shards.Ledger(entries, skipped, sum(len(each.kept) for each in results))
+        columns = self._columns(number, [item for item, _ in images], results) if results else {}
+        return shards.pack(number, ledger, columns, [each.maps for each in results])
 
-    def _columns(self, number: int, results: list[tuple[Item, Measured]]) -> dict[str, pa.Array]:
-        items = [item for item, _ in results]
+    def _columns(
+        self, number: int, items: list[Item], results: list[Measured]
+    ) -> dict[str, pa.Array]:
         shared = np.arange(self._orders.shared)
         rows = [np.append(shared, np.array(self._own_rows(item), int)) for item in items]
         owner = np.repeat(np.arange(len(items)), list(map(len, rows)))
         labelled = np.concatenate(list(map(self._labelled, items, rows)))
         unlabelled = np.array([item.labels is None for item in items])[owner]
-        kept = np.concatenate([each.kept for _, each in results])
+        kept = np.concatenate([each.kept for each in results])
         columns = {
             "image": pa.array([item.id for item in items], pa.string()).take(owner),
             "prompt": self._prompts.take(np.concatenate(rows)),
@@ -94,8 +162,8 @@ class Worker:
             "map": pa.array(kept.cumsum(dtype=np.int32) - 1, mask=~kept),
         }
         for name in (*shards.MEASURES, "map_scale"):
-            if name in results[0][1].columns:
-                values = np.concatenate([each.columns[name] for _, each in results])
+            if name in results[0].columns:
+                values = np.concatenate([each.columns[name] for each in results])
                 columns[name] = pa.array(values, mask=np.isnan(values))
             else:
                 columns[name] = pa.nulls(len(owner), pa.float32())
@@ -104,6 +172,30 @@ class Worker:
     def _labelled(self, item: Item, rows: np.ndarray) -> np.ndarray:
         named = (self._rows_named.get(_name(label), ()) for label in item.labels or ())
         return np.isin(rows, [row for some in named for row in some])
+
+
+def batch_size(plan: Plan, device: torch.device, orders: Orders) -> int:
+    """The user's, or the largest power of two whose forward pass suits the device's memory."""
+    memory, views = working_memory(device), len(plan.layout.boxes)
+    # Raw, scaled and half-precision maps of the whole batch are held at once.
+    results = orders.most_rows * math.prod(plan.layout.merged) * 16
+    most = max(1, max(memory, _LEAST_RESULT_BYTES) // results)
+    if orders.batch_size:
+        return min(orders.batch_size, most)
+    room = _CPU_BATCH_BYTES if device.type == "cpu" else memory
+    fitting = min(room // plan.footprint.forward, _MOST_VIEWS) // views
+    return 2 ** int(math.log2(max(1, min(fitting, most))))
+
+
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Each item, once `count` more have been started."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
 
 
 @lru_cache(2**16)

@@ -1,13 +1,17 @@
-"""The attribution methods. Each maps a trace and unit queries to raw [queries, rows, columns]."""
+"""The attribution methods. Each maps a batch of features and queries to raw maps."""
 
 from unghost.attribution.methods.attentioncam import ATTENTIONCAM
-from unghost.attribution.methods.base import Method, Scaling
+from unghost.attribution.methods.base import SCALES, Method
 from unghost.attribution.methods.cam import CAM
 from unghost.attribution.methods.chefercam import CHEFERCAM
+from unghost.attribution.methods.daam import DAAM
 from unghost.attribution.methods.densecam import DENSECAM
 from unghost.attribution.methods.gradcam import GRADCAM
 from unghost.attribution.methods.legrad import LEGRAD
 
+__all__ = ["METHODS", "SCALES", "Method"]
+
+# A model's default is the first that it can do.
 METHODS: dict[str, Method] = {
     "densecam": DENSECAM,
     "cam": CAM,
@@ -15,6 +19,5 @@ METHODS: dict[str, Method] = {
     "legrad": LEGRAD,
     "chefercam": CHEFERCAM,
     "attentioncam": ATTENTIONCAM,
+    "daam": DAAM,
 }
-DAAM = Scaling("DAAM")  # for Stable Diffusion: see attribution/daam.py
-SCALINGS: dict[str, Scaling] = {**METHODS, "daam": DAAM}

@@ -2,13 +2,18 @@
 
 from torch import Tensor
 
-from unghost.attribution.methods.base import Method, Recipe
+from unghost.attribution.methods.base import Method
+from unghost.models.base import memoised
 from unghost.models.vit.trace import Trace
 
 
-def cam(trace: Trace, queries: Tensor, recipe: Recipe) -> Tensor:
-    embeddings = trace.head(pooler_norm=not recipe.paper).each_token(trace.tokens(-1))
-    return trace.on_grid(queries @ embeddings.T)
+def cam(trace: Trace, queries: Tensor, layers: int) -> Tensor:
+    return trace.on_grid(queries @ _embeddings(trace).mT)
+
+
+@memoised
+def _embeddings(trace: Trace) -> Tensor:
+    return trace.tower.head.each_token(trace.tokens(-1))
 
 
 CAM = Method("CAM", cam, linear=True, threshold=0.6)

@@ -3,20 +3,31 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from unghost.attribution.methods.base import Method, Recipe
-from unghost.attribution.smoothing import smooth
-from unghost.models.vit.trace import Trace
+from unghost.attribution.grids import smooth
+from unghost.attribution.methods.base import Method
+from unghost.models.base import Capability, DenseFeatures, memoised
 
-_SIGMA = 1.1  # patches
+SIGMA = 1.1  # cells
 
 
-def densecam(trace: Trace, queries: Tensor, recipe: Recipe) -> Tensor:
+def densecam(features: DenseFeatures, queries: Tensor, layers: int) -> Tensor:
+    cosines = queries @ _unit_embeddings(features, layers).mT
+    return smooth(cosines.unflatten(-1, features.grid), SIGMA)
+
+
+@memoised
+def _unit_embeddings(features: DenseFeatures, layers: int) -> Tensor:
     # Unit length takes the sting out of the few high-norm tokens that hold global information.
-    embeddings = F.normalize(trace.patch_embeddings(recipe.layers), dim=-1)
-    return smooth(trace.on_grid(queries @ embeddings.T), _SIGMA)
+    return F.normalize(features.embed(features.cells(layers)), dim=-1)
 
 
-# Zero is no landmark for a cosine: SigLIP's are often negative all over a true match.
 DENSECAM = Method(
-    "DenseCAM", densecam, lambda tower, paper: 1, linear=True, tiles=2, contrast=2, floor=-1
+    "DenseCAM",
+    densecam,
+    needs=Capability.DENSE_FEATURES,
+    default_layers=lambda blocks: 1,
+    tiles=2,
+    linear=True,
+    contrast=2,
+    floor=-1,  # zero is no landmark: SigLIP's cosines are often negative all over a true match
 )

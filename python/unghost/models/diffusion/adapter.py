@@ -1,7 +1,7 @@
 """DAAM's view of a pipeline: an image becomes a noisy latent, and a word its attention."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from unghost import ops
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.text import printable
-from unghost.models.base import hash_of, hub_revision
-from unghost.models.diffusion import families
-from unghost.models.diffusion.heat import HeatMean
-from unghost.models.diffusion.processor import Layer, cross_attention_layers, installed
-from unghost.models.diffusion.queries import KeyProjection, Query
-from unghost.models.diffusion.text import Text, mean_state
-from unghost.models.runtime import evaluating, plain_computation
+from unghost.models.base import (
+    Capability,
+    Features,
+    Footprint,
+    Grid,
+    ImageModel,
+    hash_of,
+)
+from unghost.models.diffusion.attention import HeatMean, Layer, cross_attention_layers, installed
+from unghost.models.diffusion.prompts import KeyProjection, Text, WordQuery, mean_state
+from unghost.models.runtime import evaluating, plain_computation, require_finite
 
 TIMESTEP = 21
 MAX_LATENT_CELLS = 256 * 256  # 2,048 px square
@@ -44,7 +47,29 @@ class _LastLayerDone(Exception):
     """Ends a UNet pass once nothing is left to read."""
 
 
-class Diffusion:
+def unsupported(name: str, reason: str) -> UnghostError:
+    return UnghostError(
+        f"{name} is not supported ({reason}): use a text-to-image pipeline of Stable Diffusion "
+        "1.x, Stable Diffusion 2 (base or 768) or SDXL base."
+    )
+
+
+class Latents(Features):
+    """A latent for each view. Every prompt takes one through the UNet."""
+
+    def __init__(self, model: "Diffusion", latents: list[Latent]) -> None:
+        super().__init__(latents[0].grid, model.device)
+        self.model, self.latents = model, latents
+
+    def __len__(self) -> int:
+        return len(self.latents)
+
+    def __getitem__(self, views: slice | list[int]) -> "Latents":
+        return Latents(self.model, [self.latents[i] for i in np.arange(len(self))[views]])
+
+
+class Diffusion(ImageModel):
+    capabilities = frozenset({Capability.KEY_PROJECTION})
     family = "diffusion"
 
     def __init__(self, pipeline: Any, name: str, xl: bool) -> None:
@@ -59,22 +84,17 @@ class Diffusion:
     def dtype(self) -> torch.dtype:
         return next(self.pipeline.unet.parameters()).dtype
 
-    @property
-    def revision(self) -> str | None:
-        return hub_revision(self.name)
-
     def fingerprint(self) -> str:
         """Changes with any weight that DAAM reads, and with the precision."""
         names = ("unet", "vae", "text_encoder", *(["text_encoder_2"] if self.xl else []))
         return hash_of((w for n in names for w in getattr(self.pipeline, n).parameters()), "")
 
-    def size_for(self, size: tuple[int, int] | None) -> tuple[int, int]:
-        """The size in pixels nearest to `size` that the model takes; `None` is the trained one."""
+    def grid_for(self, size: tuple[int, int] | None) -> Grid:
         config, factor = self.pipeline.unet.config, self.pipeline.vae_scale_factor
         if size is None:
             trained = config.sample_size
             rows, columns = (trained, trained) if isinstance(trained, int) else trained
-            return rows * factor, columns * factor
+            return rows, columns
         least = 2 ** len(config.block_out_channels)  # two cells a side at the coarsest level
         rows, columns = (max(least, round(Fraction(side, factor))) for side in size)
         if rows * columns > MAX_LATENT_CELLS:
@@ -82,9 +102,23 @@ class Diffusion:
                 f"Size {size[0]} x {size[1]} is beyond the limit of "
                 f"{MAX_LATENT_CELLS * factor**2:,} pixels: choose a smaller size."
             )
-        return rows * factor, columns * factor
+        return rows, columns
 
-    def check(self, queries: Sequence[Query], projection: KeyProjection | None) -> None:
+    def input_size(self, grid: Grid) -> tuple[int, int]:
+        factor = self.pipeline.vae_scale_factor
+        return grid[0] * factor, grid[1] * factor
+
+    def encoder(self, grid: Grid, layers: int) -> Callable[[Tensor], Latents]:
+        # One view at a time, since the VAE takes gigabytes for each.
+        return lambda pixels: Latents(self, [self.encode(view) for view in pixels])
+
+    def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint:
+        """A batch gains nothing, so a view counts with all that the VAE takes for it."""
+        height, width = self.input_size(grid)
+        channels = self.pipeline.vae.config.block_out_channels[0]
+        return Footprint(forward=4 * 4 * channels * height * width, method=0, prompt=0)
+
+    def check(self, queries: Sequence[WordQuery], projection: KeyProjection | None) -> None:
         for query in queries:
             self._spans(query, projection)
             prompt = query.in_prompt(projection)[0].prompt
@@ -95,29 +129,29 @@ class Diffusion:
                 )
                 warnings.warn(message, UnghostWarning, stacklevel=3)
 
-    @staticmethod
-    def fit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        """The image is squashed to the size, never cropped."""
-        return image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC)
-
-    def encode(self, image: Image.Image, size: tuple[int, int] | None, seed: int = 0) -> Latent:
-        size, vae, scheduler = self.size_for(size), self.pipeline.vae, self.pipeline.scheduler
+    def encode(self, pixels: Tensor, seed: int = 0) -> Latent:
+        """One preprocessed view, with seeded noise."""
+        (height, width, _), vae, scheduler = (
+            pixels.shape,
+            self.pipeline.vae,
+            self.pipeline.scheduler,
+        )
         if not hasattr(scheduler, "alphas_cumprod"):
-            raise families.unsupported(self.name, f"its scheduler is {type(scheduler).__name__}")
+            raise unsupported(self.name, f"its scheduler is {type(scheduler).__name__}")
         if not hasattr(vae, "quant_conv"):
-            raise families.unsupported(self.name, f"its vae is {type(vae).__name__}")
+            raise unsupported(self.name, f"its vae is {type(vae).__name__}")
         with plain_computation(self.device), evaluating(vae):
-            pixels = torch.from_numpy(np.asarray(self.fit(image, size), np.float32) / 127.5 - 1)
-            clean = self._vae_mean(pixels.permute(2, 0, 1)[None]) * vae.config.scaling_factor
-            self._require_finite(clean, "VAE")
+            standard = pixels.permute(2, 0, 1)[None].float() / 127.5 - 1
+            clean = self._vae_mean(standard) * vae.config.scaling_factor
+            require_finite(clean, f"The VAE of {self.name}")
             generator = torch.Generator().manual_seed(seed)
             noise = torch.randn(clean.shape, generator=generator, device="cpu").to(clean)
             # Not add_noise: some schedulers scale it their own way, or only know their last steps.
             signal = float(scheduler.alphas_cumprod[TIMESTEP])
-            return Latent(signal**0.5 * clean + (1 - signal) ** 0.5 * noise, size)
+            return Latent(signal**0.5 * clean + (1 - signal) ** 0.5 * noise, (height, width))
 
     def heat(
-        self, latent: Latent, queries: Sequence[Query], projection: KeyProjection | None
+        self, latent: Latent, queries: Sequence[WordQuery], projection: KeyProjection | None
     ) -> Tensor:
         """Float32 [queries, latent height, latent width], on the CPU."""
         rows, columns = latent.grid
@@ -127,7 +161,7 @@ class Diffusion:
             for start in range(0, len(queries), step):
                 chunk = slice(start, start + step)
                 maps[chunk] = self._one_pass(latent, queries[chunk], projection)
-        self._require_finite(maps, "UNet")
+        require_finite(maps, f"The UNet of {self.name}")
         return maps
 
     def _vae_mean(self, pixels: Tensor) -> Tensor:
@@ -141,7 +175,7 @@ class Diffusion:
             values = torch.func.functional_call(part, weights, (values,))
         return values.chunk(2, dim=1)[0]
 
-    def _spans(self, query: Query, projection: KeyProjection | None) -> list[range]:
+    def _spans(self, query: WordQuery, projection: KeyProjection | None) -> list[range]:
         target, *appended = query.in_prompt(projection)
         spans = [self._text.visible_span(target), *map(self._text.span, appended)]
         if (fitting := sum(map(self._text.fits, spans[1:]))) < len(appended):
@@ -153,7 +187,7 @@ class Diffusion:
         return [span for span in spans if span]
 
     def _distractor_states(
-        self, query: Query, projection: KeyProjection | None, states: Tensor, spans: list[range]
+        self, query: WordQuery, projection: KeyProjection | None, states: Tensor, spans: list[range]
     ) -> Tensor:
         if phrases := query.on_their_own(projection):
             return self._text.word_states(phrases).to(states)
@@ -162,7 +196,7 @@ class Diffusion:
         return states[:0]
 
     def _one_pass(
-        self, latent: Latent, queries: Sequence[Query], projection: KeyProjection | None
+        self, latent: Latent, queries: Sequence[WordQuery], projection: KeyProjection | None
     ) -> Tensor:
         unet, count = self.pipeline.unet, len(queries)
         spans = [self._spans(query, projection) for query in queries]
@@ -198,10 +232,3 @@ class Diffusion:
         with installed(layers, attend), suppress(_LastLayerDone):
             getattr(unet, "_orig_mod", unet)(sample, TIMESTEP, states, added_cond_kwargs=extra)
         return mean.maps()
-
-    def _require_finite(self, values: Tensor, part: str) -> None:
-        if not values.isfinite().all():
-            raise UnghostError(
-                f"The {part} of {self.name} gave NaN or infinity: check its weights, or load it "
-                "in float32."
-            )

@@ -1,6 +1,10 @@
-"""Loads a pipeline part by part, so that no class named by a checkpoint is ever imported."""
+"""Which pipelines are supported, and loading one.
+
+It is loaded part by part, so that no class named by a checkpoint is ever imported.
+"""
 
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +13,13 @@ import torch
 from unghost._utils.errors import UnghostError, import_extra
 from unghost.models import hub
 from unghost.models.checkpoints import require_whole
-from unghost.models.diffusion import families
-from unghost.models.diffusion.adapter import Diffusion
-from unghost.models.diffusion.quiet import quiet_libraries
+from unghost.models.diffusion.adapter import Diffusion, unsupported
+from unghost.models.diffusion.prompts import quiet_libraries
 from unghost.models.runtime import choose_device, choose_dtype
 
 INDEX_FILE = "model_index.json"
+_SD = {"StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"}
+_XL = {"StableDiffusionXLPipeline", "StableDiffusionXLImg2ImgPipeline"}
 
 
 def is_diffusion(name: str | os.PathLike[str]) -> bool:
@@ -40,8 +45,8 @@ def load_diffusion(
     target, precision = choose_device(device), choose_dtype(dtype)
     name = os.path.expanduser(name)
     index = hub.read_json(name, INDEX_FILE)
-    xl = families.is_xl(name, [str(index.get("_class_name", "pipeline of no class"))])
-    families.require_plain_unet(name, hub.read_json(name, "unet/config.json"), xl)
+    xl = _is_xl(name, [str(index.get("_class_name", "pipeline of no class"))])
+    _require_plain_unet(name, hub.read_json(name, "unet/config.json"), xl)
     diffusers = import_extra("diffusers", "diffusion")
     import transformers
 
@@ -55,7 +60,7 @@ def load_diffusion(
             models["text_encoder_2"] = transformers.CLIPTextModelWithProjection
         for part, kind in models.items():
             if (found := _class_of(index, part)) != kind.__name__:
-                raise families.unsupported(name, f"its {part} is {found or 'missing'}")
+                raise unsupported(name, f"its {part} is {found or 'missing'}")
         parts = {"scheduler": _load_scheduler(name, _class_of(index, "scheduler"))}
         for part in ("tokenizer", "tokenizer_2") if xl else ("tokenizer",):
             hub.read_json(name, f"{part}/tokenizer_config.json")  # or an empty one would load
@@ -75,11 +80,11 @@ def load_diffusion(
 def wrap_pipeline(pipeline: Any) -> Diffusion:
     classes = [kind.__name__ for kind in type(pipeline).__mro__]
     name = getattr(pipeline, "name_or_path", None) or "The pipeline"
-    xl = families.is_xl(str(name), classes)
+    xl = _is_xl(str(name), classes)
     for part in ("unet", "tokenizer", "text_encoder", *(["text_encoder_2"] if xl else [])):
         if getattr(pipeline, part, None) is None:
-            raise families.unsupported(str(name), f"its {part} is missing")
-    families.require_plain_unet(str(name), pipeline.unet.config, xl)
+            raise unsupported(str(name), f"its {part} is missing")
+    _require_plain_unet(str(name), pipeline.unet.config, xl)
     return Diffusion(pipeline, str(pipeline.name_or_path or classes[0]), xl)
 
 
@@ -93,7 +98,7 @@ def _load_scheduler(name: str, class_name: str | None) -> Any:
 
     kind = getattr(diffusers.schedulers, str(class_name), None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.SchedulerMixin)):
-        raise families.unsupported(name, f"its scheduler is {class_name or 'missing'}")
+        raise unsupported(name, f"its scheduler is {class_name or 'missing'}")
     scheduler_class: Any = kind
     with hub.explained(name, "the scheduler of "):
         return scheduler_class.from_config(hub.read_json(name, "scheduler/scheduler_config.json"))
@@ -113,3 +118,25 @@ def _load_model(name: str, part: str, kind: Any, dtype: torch.dtype, allow_pickl
         )
     require_whole(f"The {part} of {name}", report["missing_keys"], "save the whole pipeline again")
     return model
+
+
+def _is_xl(name: str, classes: Iterable[str]) -> bool:
+    """Refuses any other family. `classes` are the pipeline's own class, then its bases."""
+    listed = list(classes)
+    if not (_SD | _XL).intersection(listed):
+        raise unsupported(name, f"it is a {listed[0]}")
+    return bool(_XL.intersection(listed))
+
+
+def _require_plain_unet(name: str, config: Mapping[str, Any], xl: bool) -> None:
+    if config.get("in_channels", 4) != 4:
+        raise unsupported(name, f"its UNet takes {config['in_channels']} channels, not 4")
+    expected = {
+        "addition_embed_type": "text_time" if xl else None,
+        "class_embed_type": None,
+        "num_class_embeds": None,
+        "encoder_hid_dim_type": None,
+    }
+    for key, value in expected.items():
+        if config.get(key) != value:
+            raise unsupported(name, f"its UNet has {key}={config.get(key)!r}")

@@ -1,8 +1,8 @@
 """The adapter protocol for dual encoders. A new family or library subclasses `DualEncoder`."""
 
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -13,10 +13,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
-from unghost.models.base import hash_of, hub_revision
-from unghost.models.runtime import evaluating, fast_linear_layers, plain_computation
-from unghost.models.vit.heads import AttentionPoolHead
-from unghost.models.vit.tower import VisionTower
+from unghost.models.base import Capability, Footprint, Grid, ImageModel, hash_of
+from unghost.models.runtime import (
+    evaluating,
+    fast_linear_layers,
+    plain_computation,
+    require_finite,
+    upload,
+)
+from unghost.models.vit.tower import ForwardPass, VisionTower
 from unghost.models.vit.trace import Trace
 
 MAX_PATCHES = 64 * 64
@@ -39,13 +44,16 @@ class Tokens:
     kept_text: str | None = None  # set only when the text window cut the rest
 
 
-class DualEncoder(ABC):
+class DualEncoder(ImageModel):
     """An image tower and a text tower that embed into one space."""
 
+    capabilities = frozenset({Capability.DENSE_FEATURES, Capability.ATTENTION_GRADIENTS})
     takes_any_size = False  # whether `_embed_pixels` does, or only the trained one
 
     def __init__(self, model: nn.Module, name: str, pixel_format: PixelFormat) -> None:
         self.model, self.name, self.pixel_format = model, name, pixel_format
+        self.resample = pixel_format.resample
+        self.precision: torch.dtype | None = None  # of the forward pass, if not the weights'
 
     @abstractmethod
     def tower(self) -> VisionTower:
@@ -74,14 +82,18 @@ class DualEncoder(ABC):
 
     @property
     def family(self) -> str:
-        return "siglip" if isinstance(self.tower().head, AttentionPoolHead) else "clip"
+        return self.tower().head.family
+
+    @property
+    def depth(self) -> int:
+        return len(self.tower().blocks)
 
     def embed_tokens(self, batch: Sequence[tuple[int, ...]]) -> Tensor:
         """Unit float32 embeddings, on the CPU."""
         device = self.device
         with plain_computation(device), evaluating(self.model), fast_linear_layers(device):
             embeddings = self._embed_tokens(batch).float().cpu()
-        self._require_finite(embeddings, "text")
+        require_finite(embeddings, f"The text tower of {self.name}")
         return F.normalize(embeddings, dim=-1)
 
     def text_fingerprint(self) -> str:
@@ -100,7 +112,7 @@ class DualEncoder(ABC):
     @property
     def revision(self) -> str | None:
         loaded_at = getattr(getattr(self.model, "config", None), "_commit_hash", None)
-        return loaded_at or hub_revision(self.name)
+        return loaded_at or super().revision
 
     def text_version(self) -> tuple[tuple[int, int], ...]:
         """Cheap, and changes when the text tower is trained, cast, moved or reloaded."""
@@ -121,8 +133,7 @@ class DualEncoder(ABC):
                     weight.copy_(noise * weight.float().std().item())
         return other
 
-    def grid_for(self, size: tuple[int, int] | None) -> tuple[int, int]:
-        """The patch grid nearest to an input size in pixels; `None` is the trained size."""
+    def grid_for(self, size: tuple[int, int] | None) -> Grid:
         stem = self.tower().stem
         if size is None:
             return stem.trained_grid
@@ -135,32 +146,35 @@ class DualEncoder(ABC):
             )
         return rows, columns
 
-    def trace(self, images: Sequence[Image.Image], grid: tuple[int, int]) -> list[Trace]:
-        """One batched forward pass. Each RGB image is squashed to the grid, never cropped."""
-        size = self.input_size(grid)
-        return self.trace_pixels([self.pixels(image, size) for image in images], grid)
-
-    def embed_images(self, images: Sequence[Image.Image]) -> Tensor:
-        """The model's own unit embeddings, at its trained size: float32 on the CPU."""
-        with plain_computation(self.device):
-            traces = self.trace(images, self.grid_for(None))
-            return torch.stack([trace.embedding for trace in traces]).float().cpu()
-
-    def trace_pixels(self, pixels: Sequence[Tensor], grid: tuple[int, int]) -> list[Trace]:
-        tower = self.tower()
-        states = tower.states(torch.stack(list(pixels)))
-        self._require_finite(states[-1], "vision")
-        return [Trace(tower, [s[i] for s in states], grid) for i in range(len(pixels))]
-
-    def input_size(self, grid: tuple[int, int]) -> tuple[int, int]:
+    def input_size(self, grid: Grid) -> tuple[int, int]:
         patch = self.tower().stem.patch
         return grid[0] * patch[0], grid[1] * patch[1]
 
-    def pixels(self, image: Image.Image, size: tuple[int, int]) -> Tensor:
-        form = self.pixel_format
-        resized = np.asarray(image.resize(size[::-1], form.resample), dtype=np.float32) / 255
-        standard = (resized - np.asarray(form.mean, np.float32)) / np.asarray(form.std, np.float32)
-        return torch.from_numpy(standard).permute(2, 0, 1)
+    def encoder(self, grid: Grid, layers: int) -> Callable[[Tensor], Trace]:
+        with plain_computation(self.device):
+            tower = self.tower()
+            forward = self._forward_pass(tower, grid, self.precision)
+        keep = max(layers + 1, tower.head.region_layers)  # a block's input, and its output
+        return lambda pixels: Trace(tower, forward(pixels, keep), grid)
+
+    def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint:
+        tower = self.tower()
+        (hidden, width), heads = tower.blocks[-1].mlp.up.weight.shape, tower.blocks[-1].heads
+        tokens = len(tower.stem.prefix) + grid[0] * grid[1]
+        forward = 4 * tokens * (2 * hidden + (layers + 8) * width)
+        if needs is Capability.DENSE_FEATURES:
+            return Footprint(forward, method=4 * tokens * (2 * hidden + 3 * width), prompt=0)
+        method = 4 * tokens * (layers + 1) * (hidden + 4 * width + heads * tokens)
+        return Footprint(forward, method, prompt=4 * 2 * (heads * tokens + hidden))
+
+    def embed_images(self, images: Sequence[Image.Image]) -> Tensor:
+        """The model's own unit embeddings, at its trained size: float32 on the CPU."""
+        size = self.input_size(grid := self.grid_for(None))
+        with plain_computation(self.device):
+            pixels = upload([self.preprocess(image, size) for image in images], self.device)
+            embeddings = self.encoder(grid, 0)(pixels).embedding().float().cpu()
+        require_finite(embeddings, f"The vision tower of {self.name}")
+        return embeddings
 
     def verify(self, *, stock: bool = False) -> None:
         """Refuse a model that our tower would misread, rather than explain another model.
@@ -179,15 +193,20 @@ class DualEncoder(ABC):
                 raise self._unsupported("its own forward pass gives another image embedding")
 
     def _agrees(self, tower: VisionTower, size: tuple[int, int]) -> bool:
-        noise = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
-        pixels = noise.to(tower.stem.kernel)
-        states = [state[0] for state in tower.states(pixels)]
-        self._require_finite(states[-1], "vision")
         grid = (size[0] // tower.stem.patch[0], size[1] // tower.stem.patch[1])
-        ours = Trace(tower, states, grid).embedding
-        theirs = F.normalize(self._embed_pixels(pixels)[0].to(ours.dtype), dim=-1)
-        allowed = _LARGEST_EMBEDDING_ERROR.get(pixels.dtype, _LARGEST_FULL_PRECISION_ERROR)
+        noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+        pixels, forward = upload([noise], self.device), self._forward_pass(tower, grid)
+        ours = Trace(tower, forward(pixels, 1), grid).embedding()
+        require_finite(ours, f"The vision tower of {self.name}")
+        theirs = F.normalize(self._embed_pixels(forward.standardise(pixels)).to(ours), dim=-1)
+        allowed = _LARGEST_EMBEDDING_ERROR.get(self.dtype, _LARGEST_FULL_PRECISION_ERROR)
         return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
+
+    def _forward_pass(
+        self, tower: VisionTower, grid: Grid, dtype: torch.dtype | None = None
+    ) -> ForwardPass:
+        form = self.pixel_format
+        return ForwardPass(tower, grid, dtype or tower.stem.kernel.dtype, form.mean, form.std)
 
     def _trained_size(self) -> tuple[int, int]:
         return self.input_size(self.tower().stem.trained_grid)
@@ -197,10 +216,3 @@ class DualEncoder(ABC):
             f"The vision tower of {self.name} is not supported ({reason}): use a plain CLIP or "
             "SigLIP ViT, without hooks or adapters that change its output."
         )
-
-    def _require_finite(self, values: Tensor, tower: str) -> None:
-        if not values.isfinite().all():
-            raise UnghostError(
-                f"The {tower} tower of {self.name} gave NaN or infinity: check its weights, "
-                "or load it in float32."
-            )

@@ -1,18 +1,21 @@
-"""A vision transformer, whichever library its weights came from."""
+"""A vision transformer, whichever library its weights came from, and its forward pass."""
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unghost.models.base import Grid
 from unghost.models.vit.heads import Head
 from unghost.models.vit.layers import Block, Norm
 
 
 @dataclass(frozen=True)
 class Stem:
-    """Pixels to tokens, at any size that is a whole number of patches."""
+    """The weights that turn pixels into tokens."""
 
     kernel: Tensor  # [width, 3, patch height, patch width]
     bias: Tensor | None
@@ -25,18 +28,15 @@ class Stem:
         return self.kernel.shape[2], self.kernel.shape[3]
 
     @property
-    def trained_grid(self) -> tuple[int, int]:
+    def trained_grid(self) -> Grid:
         return self.positions.shape[0], self.positions.shape[1]
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        patches = F.conv2d(pixels.to(self.kernel), self.kernel, self.bias, stride=self.patch)
-        positions = self.positions.permute(2, 0, 1)[None]
-        if patches.shape[2:] != self.trained_grid:
-            wide = positions.to(working_dtype(positions))
-            positions = F.interpolate(wide, patches.shape[2:], mode="bicubic", align_corners=False)
-        tokens = (patches + positions.to(patches.dtype)).flatten(2).mT
-        tokens = torch.cat([self.prefix.to(tokens.dtype).expand(len(tokens), -1, -1), tokens], 1)
-        return tokens if self.norm is None else self.norm(tokens)
+    def positions_on(self, grid: Grid) -> Tensor:
+        """[patches, width], for any grid."""
+        if grid == self.trained_grid:
+            return self.positions.flatten(0, 1)
+        wide = self.positions.permute(2, 0, 1)[None].to(working_dtype(self.positions))
+        return F.interpolate(wide, grid, mode="bicubic", align_corners=False)[0].flatten(1).T
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,43 @@ class VisionTower:
     blocks: tuple[Block, ...]
     head: Head
 
-    def states(self, pixels: Tensor) -> list[Tensor]:
-        """The forward pass: the first block's input, then each block's output, all [B, N, W]."""
-        states = [self.stem(pixels)]
-        for block in self.blocks:
+
+class ForwardPass:
+    """A tower at one input size and precision, with its constants made once."""
+
+    def __init__(
+        self,
+        tower: VisionTower,
+        grid: Grid,
+        dtype: torch.dtype,
+        mean: Sequence[float],
+        std: Sequence[float],
+    ) -> None:
+        stem, self._tower = tower.stem, tower
+        wide, device = working_dtype(stem.kernel), stem.kernel.device
+        self._mean, self._std = (torch.tensor(x, dtype=wide, device=device) for x in (mean, std))
+        self._kernel, self._prefix = stem.kernel.to(dtype), stem.prefix.to(dtype)
+        self._bias = None if stem.bias is None else stem.bias.to(dtype)
+        self._positions = stem.positions_on(grid).to(dtype)
+
+    def standardise(self, pixels: Tensor) -> Tensor:
+        """uint8 [views, height, width, 3] to what the model takes: [views, 3, height, width]."""
+        standard = pixels.to(self._mean.dtype).div_(255).sub_(self._mean).div_(self._std)
+        return standard.to(self._kernel.dtype).permute(0, 3, 1, 2)
+
+    def __call__(self, pixels: Tensor, keep: int) -> list[Tensor]:
+        """The last `keep` of: the first block's input, then each block's output."""
+        states = deque([self._tokens(pixels)], keep)
+        for block in self._tower.blocks:
             states.append(block(states[-1]))
-        return states
+        return list(states)
+
+    def _tokens(self, pixels: Tensor) -> Tensor:
+        stem = self._tower.stem
+        patches = F.conv2d(self.standardise(pixels), self._kernel, self._bias, stride=stem.patch)
+        tokens = patches.flatten(2).mT + self._positions
+        tokens = torch.cat([self._prefix.expand(len(tokens), -1, -1), tokens], 1)
+        return tokens if stem.norm is None else stem.norm(tokens)
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:

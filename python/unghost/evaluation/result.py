@@ -4,29 +4,29 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from unghost._utils import text as tables
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, write_atomically
-from unghost.evaluation._maps import MapSpool
-from unghost.evaluation._protocols import PROTOCOLS, Walk
-from unghost.evaluation._scorer import Arm, Scored, Scorer
-from unghost.evaluation._spool import Spool
-from unghost.evaluation._summary import Summary
-from unghost.evaluation._table import markdown
-from unghost.evaluation.names import FORMAT, FORMAT_VERSION, MAPS_FILE
+from unghost._utils.text import FILES as TABLE_FILES
+from unghost._utils.text import Tabled, account, markdown_table, markdown_text
+from unghost.evaluation.names import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
+from unghost.evaluation.protocols import PROTOCOLS, Walk
+from unghost.evaluation.scorer import Arm, Scored, Scorer
+from unghost.evaluation.spool import MapSpool, Spool
+from unghost.evaluation.summary import Summary
 
-JSON_FILE = tables.JSON_FILE
 FILES = (
-    *tables.FILES,
+    *TABLE_FILES,
     MAPS_FILE,
     *(f"{plot}-{protocol}.png" for plot in ("metrics", "thresholds") for protocol in PROTOCOLS),
 )
 
 
-class Evaluation(tables.Tabled):
+class Evaluation(Tabled):
     """Metrics, in percent, for each protocol, method, scale and arm."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Evaluation(tables.Tabled):
 
     def table(self) -> str:
         """Markdown: plain beside OSP, with the change and its 95% interval."""
-        return markdown(self._content)
+        return _markdown(self._content)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write evaluation.json, table.md, rows.csv, maps.parquet and two plots per protocol.
@@ -74,7 +74,7 @@ class Evaluation(tables.Tabled):
             self._write(path)
 
     def _write(self, path: Path) -> None:
-        from unghost.evaluation._plots import metric_plot, threshold_plot
+        from unghost.evaluation.plots import metric_plot, threshold_plot
 
         self._write_tables(path)
         self._maps.save(path / MAPS_FILE)
@@ -105,7 +105,7 @@ def measure(
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "model": arms[0].encoder.name,
+        "model": arms[0].model.name,
         **walk.describe(),
         "source": walk.dataset._source,
         "cut": cut,
@@ -114,3 +114,34 @@ def measure(
         "results": [result for summary in summaries for result in summary.results(walk.seed)],
     }
     return Evaluation(content, summaries, maps)
+
+
+def _markdown(content: dict[str, Any]) -> str:
+    lines = [f"# {markdown_text(content['model'])} on {markdown_text(content['dataset'])}", ""]
+    lines += [f"Thresholds: {content['cut']}. Figures are percentages.", *account(content)]
+    blocks = groupby(content["results"], itemgetter("protocol", "method", "scale"))
+    for (protocol, method, scale), block in blocks:
+        results = list(block)
+        size = f"{results[0]['pairs']} pairs on {results[0]['images']} images"
+        lines += ["", f"## {method}, {scale}, {protocol}: {size}", "", *_block(results)]
+    return "\n".join(lines) + "\n"
+
+
+def _block(results: Sequence[dict[str, Any]]) -> list[str]:
+    plain, *others = results
+    header = ["Metric", "plain"]
+    for other in others:
+        header += [other["arm"], "change [95% interval]"]
+    rows = []
+    for name, title in TITLES.items():
+        if name in plain["metrics"] or (name == "gap" and others):
+            row = [title + (" (lower)" if name in LOWER_IS_BETTER else ""), _value(plain, name)]
+            for other in others:
+                change = "{value:+.1f} [{low:+.1f}, {high:+.1f}]".format(**other["change"][name])
+                row += [_value(other, name), change]
+            rows.append(row)
+    return markdown_table(header, rows)
+
+
+def _value(result: dict[str, Any], name: str) -> str:
+    return f"{result['metrics'][name]['value']:.1f}" if name in result["metrics"] else ""

@@ -1,15 +1,28 @@
 """Chooses the adapter for a name, a folder or a loaded model."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
 
 from unghost._utils.errors import UnghostError
 from unghost.models import hub
+from unghost.models.base import ImageModel
+from unghost.models.diffusion.loading import is_diffusion, load_diffusion, wrap_pipeline
 from unghost.models.runtime import choose_device, choose_dtype
 from unghost.models.vit import open_clip_adapter, transformers_adapter
 from unghost.models.vit.encoder import DualEncoder
+
+
+def load_model(source: str | os.PathLike[str], **options: Any) -> ImageModel:
+    """`options` are `device`, `dtype` and `allow_pickle`."""
+    name = os.path.expanduser(source)
+    load = load_diffusion if is_diffusion(name) else load_encoder
+    model: ImageModel = load(name, **options)
+    # A worker elsewhere has another working folder.
+    model.reload = partial(load, os.path.abspath(name) if os.path.isdir(name) else name, **options)
+    return model
 
 
 def load_encoder(
@@ -35,7 +48,11 @@ def load_encoder(
     return encoder
 
 
-def wrap_model(model: Any, processor: Any) -> DualEncoder:
+def wrap_model(model: Any, processor: Any) -> ImageModel:
+    if hasattr(model, "components"):
+        if processor is not None:
+            raise UnghostError("A pipeline has its own tokenizer: leave out processor.")
+        return wrap_pipeline(model)
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     encoder: DualEncoder
     if hasattr(model, "visual") and hasattr(model, "encode_text"):

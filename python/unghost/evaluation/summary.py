@@ -9,20 +9,23 @@ import numpy as np
 import torch
 
 from unghost._utils.errors import UnghostWarning
-from unghost.attribution.plan import Plan
-from unghost.attribution.presence import presence
-from unghost.evaluation._metrics import (
+from unghost.attribution.presence import PRESENCES
+from unghost.evaluation.metrics import (
+    AT_MEAN,
+    AT_SETTINGS,
+    CUTS,
     FAITHFULNESS,
     SUMS,
+    THRESHOLDS,
     Metrics,
     metrics,
     summands,
     weighted_auroc,
 )
-from unghost.evaluation._pair_scores import AT_MEAN, AT_SETTINGS, CUTS, THRESHOLDS
-from unghost.evaluation._scorer import PLAIN, Arm
-from unghost.evaluation._spool import Spool
 from unghost.evaluation.names import TITLES
+from unghost.evaluation.scorer import PLAIN, Arm
+from unghost.evaluation.spool import Spool
+from unghost.models.base import Capability
 
 CUT_RULES = ("cross-validated", "settings", "paper")
 FOLDS = 5
@@ -35,7 +38,7 @@ class Summary:
     ) -> None:
         self._spool, self.protocol, self._arms = spool, protocol, arms
         self._reported = [name for name in TITLES if faithfulness or name not in FAITHFULNESS]
-        self._has_presence = isinstance(arms[0].plan, Plan)
+        self._has_presence = Capability.DENSE_FEATURES in arms[0].model.capabilities
         self._by_fold = np.zeros((FOLDS, len(arms), CUTS, len(SUMS)))
         self.images = 0
         for _, _, scores in spool.under(protocol):  # in random order, so folds can take turns
@@ -123,7 +126,7 @@ class Summary:
                     "threshold": self._threshold(number % FOLDS, j),
                     **{name: round(float(values[name][i, j]), 4) for name in names},
                     **{
-                        f"{side}presence": _presence(scores[i, j][f"{side}evidence"])
+                        f"{side}presence": _presence(self._arms[j], scores[i, j][f"{side}evidence"])
                         for side in ("", "negative_")
                         if self._has_presence
                     },
@@ -134,8 +137,8 @@ class Summary:
         return {"protocol": self.protocol, "method": method, "scale": scale, "arm": arm.name}
 
 
-def _presence(evidence: np.ndarray) -> float:
-    return round(float(presence(torch.tensor(evidence))), 6)
+def _presence(arm: Arm, evidence: np.ndarray) -> float:
+    return round(float(PRESENCES[arm.plan.settings.presence](torch.tensor(evidence))), 6)
 
 
 def _interval(samples: np.ndarray) -> dict[str, float]:

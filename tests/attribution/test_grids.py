@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.slow_methods import gaussian_means
-from unghost.attribution.smoothing import smooth
+from unghost.attribution.grids import min_max, smooth
 
 
 @pytest.mark.parametrize("sigma", [0.3, 1.1, 5])
@@ -21,3 +21,14 @@ def test_fewer_centres_sit_in_the_middle_of_their_cells():
     maps = torch.tensor([[2.0, 0, 0, 0], [0, 0, 0, 0]])
     expected = torch.tensor([[near, far]]) / (2 * near + middle + far)
     torch.testing.assert_close(smooth(maps, 1, (1, 2)), expected)
+
+
+def test_min_max_by_hand():
+    maps = torch.tensor([[[1.0, 2], [3, 5]], [[-2, 0], [2, 6]]])
+    expected = torch.tensor([[[0, 0.25], [0.5, 1]]] * 2)
+    assert torch.equal(min_max(maps), expected)
+
+
+def test_flat_and_non_positive_maps_become_zeros():
+    maps = torch.tensor([[[0.0, 0]], [[3, 3]], [[-2, -1]], [[1, 1 + 1e-7]]])
+    assert torch.equal(min_max(maps), torch.zeros(4, 1, 2))

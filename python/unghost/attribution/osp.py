@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,14 +13,49 @@ from torch import Tensor
 from unghost import ops
 from unghost._utils.errors import UnghostWarning
 from unghost.attribution.settings import OSP
-from unghost.attribution.text_space import TextSpace
-from unghost.dictionary.distractors import PerPrompt
-from unghost.dictionary.vocabulary import default_vocabulary
+from unghost.dictionary import Dictionary, default_vocabulary
+from unghost.dictionary.embedder import TextEmbedder
 
 DEFAULT_ATOMS = 8
 _ATOMS_AT_ONCE = 20_000
 _RELATED_QUANTILE = 0.7
 _SAME_TEXT_COSINE = 0.9995
+
+
+class TextSpace:
+    """One model's embeddings of words in a template, with what is derived from them."""
+
+    def __init__(self, embedder: TextEmbedder, template: str) -> None:
+        self._embedder, self._template = embedder, template
+        self._prepared: tuple[tuple[str, ...], ops.PreparedAtoms] | None = None
+
+    def embed(self, words: Sequence[str], what: str = "prompts") -> Tensor:
+        return self._embedder([self._template.replace("{}", word) for word in words], what)
+
+    @cached_property
+    def empty(self) -> Tensor:
+        """The template with nothing in it: "a photo of a"."""
+        return self._embedder([self._template.replace("{}", "").strip(" .")])[0]
+
+    @cached_property
+    def vocabulary(self) -> Tensor:
+        return self.embed(default_vocabulary(), "the vocabulary")
+
+    def cosine_quantile(self, quantile: float) -> float:
+        """Of the |cosines| between the vocabulary's words: a limit that suits any model."""
+        return min(float(self._cosines[round(quantile * (len(self._cosines) - 1))]), 1.0)
+
+    @cached_property
+    def _cosines(self) -> Tensor:
+        first, second = torch.triu_indices(len(self.vocabulary), len(self.vocabulary), 1)
+        return (self.vocabulary @ self.vocabulary.T)[first, second].abs().sort().values
+
+    def atoms(self, words: tuple[str, ...]) -> ops.PreparedAtoms:
+        """A dictionary ready for OMP. The latest is kept, since calls tend to repeat it."""
+        prepared = self._prepared
+        if prepared is None or prepared[0] != words:
+            prepared = self._prepared = words, ops.prepare_atoms(self.embed(words, "distractors"))
+        return prepared[1]
 
 
 class Removed(NamedTuple):
@@ -44,8 +79,8 @@ def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP)
     max_cosine = cosine_limit(space, osp)
     max_atoms = DEFAULT_ATOMS if isinstance(osp.max_atoms, str) else osp.max_atoms
     pursue = partial(ops.omp, max_atoms=min(max_atoms, targets.shape[1]), max_cosine=max_cosine)
-    distractors = osp._distractors or default_vocabulary()
-    if isinstance(distractors, PerPrompt):
+    distractors = osp.distractors or default_vocabulary()
+    if isinstance(distractors, Dictionary):
         words = [distractors.get(prompt) or () for prompt in prompts]
         pursuits = [pursue(*group) for group in _own_dictionaries(space, targets, words)]
     else:
@@ -84,7 +119,7 @@ def cosine_limit(space: TextSpace, osp: OSP) -> float | None:
     if not isinstance(osp.max_cosine, str):
         return osp.max_cosine
     # Someone who lists "dog" as a distractor for "sheep" wants it removed, however close it is.
-    if isinstance(osp._distractors, tuple):
+    if isinstance(osp.distractors, tuple):
         return _SAME_TEXT_COSINE
     return space.cosine_quantile(_RELATED_QUANTILE)
 

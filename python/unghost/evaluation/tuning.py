@@ -13,18 +13,16 @@ import numpy as np
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution.explainer import Explainer
-from unghost.attribution.options import Options
-from unghost.attribution.presets import Preset
+from unghost.attribution.presets import Options, Preset
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.images import digest
-from unghost.evaluation._evaluate import cut_rule
-from unghost.evaluation._metrics import metrics, summands
-from unghost.evaluation._pair_scores import AT_SETTINGS, THRESHOLDS
-from unghost.evaluation._protocols import DatasetLike, Walk, opened
-from unghost.evaluation._result import Evaluation, measure
-from unghost.evaluation._scorer import PLAIN, Arm, Scorer
-from unghost.evaluation._setup import require_scaled_maps, settings_per_method, tuned_on
+from unghost.evaluation.arms import cut_rule, require_scaled_maps, settings_per_method, tuned_on
+from unghost.evaluation.metrics import AT_SETTINGS, THRESHOLDS, metrics, summands
 from unghost.evaluation.names import LOWER_IS_BETTER
+from unghost.evaluation.protocols import DatasetLike, Walk, opened
+from unghost.evaluation.result import Evaluation, measure
+from unghost.evaluation.scorer import PLAIN, Arm, Scorer
+from unghost.models.base import Capability
 
 OBJECTIVES = ("gap", "miou", "auroc", "map", "accuracy", "pointing", "hallucination")
 _ATOMS = (1, 2, 4, 8, 16, 32)
@@ -110,8 +108,8 @@ def tune(
     gains = [plain[1] - value if falls else value - plain[1] for _, value in trials]
     ranking = sorted(range(len(trials)), key=gains.__getitem__, reverse=True)
     best = replace(arms[1 + ranking[0]].plan.settings, threshold=trials[ranking[0]][0])
-    explainer._plan(list(walk.dataset.classes), best)  # now the winner's warnings matter
-    preset = Preset(best, tuned_model=explainer._encoder.name, tuned_images=seen)
+    explainer.plan(list(walk.dataset.classes), best)  # now the winner's warnings matter
+    preset = Preset(best, tuned_model=explainer.adapter.name, tuned_images=seen)
     rows = [changes[i] | {"threshold": trials[i][0], "gain_over_plain": gains[i]} for i in ranking]
     facts = {"objective": objective, "protocol": protocol, "method": settings.method}
     return Tuning(preset, {**facts, **walk.describe(), "trials": rows})
@@ -150,9 +148,9 @@ def ablate(
 
 
 def _default_candidates(explainer: Explainer, settings: Settings) -> dict[str, Sequence[Any]]:
-    if settings.method == "daam":  # few, since each costs a pass through the UNet
+    if explainer.can(Capability.KEY_PROJECTION):  # few, since each costs a pass through the UNet
         return {"max_atoms": (2, 8, 16), "max_cosine": (None,), "beta": (0.1, 0.25, 0.5, 1.0)}
-    space = explainer._space(settings.template)
+    space = explainer.text_space(settings.template)
     limits = [round(space.cosine_quantile(q), 3) for q in _COSINE_QUANTILES]
     return {"max_atoms": _ATOMS, "max_cosine": limits}
 
@@ -178,8 +176,8 @@ def _arms(
         raise UnghostError("This varies OSP's settings: leave OSP on.")
     variants = {PLAIN: None} | {name: replace(settings.osp, **c) for name, c in changes.items()}
     classes = list(walk.dataset.classes)
-    plans = {n: explainer._plan(classes, replace(settings, osp=osp)) for n, osp in variants.items()}
-    return [Arm(name, plan, settings.scale, explainer._encoder) for name, plan in plans.items()]
+    plans = {n: explainer.plan(classes, replace(settings, osp=osp)) for n, osp in variants.items()}
+    return [Arm(name, plan, settings.scale, explainer.adapter) for name, plan in plans.items()]
 
 
 def _trials(sums: np.ndarray, objective: str, fixed: float | None) -> list[tuple[float, float]]:

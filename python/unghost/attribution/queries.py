@@ -1,0 +1,146 @@
+"""The two kinds of query: a vector in a dual encoder's text space, and a word in a prompt."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unghost._utils.errors import UnghostError
+from unghost.attribution.methods import METHODS
+from unghost.attribution.methods.daam import WordQueries
+from unghost.attribution.methods.paper import paper_variant
+from unghost.attribution.osp import DEFAULT_ATOMS, TextSpace, project, warn_of_unchanged
+from unghost.attribution.plan import Plan, Rows
+from unghost.attribution.presence import PRESENCES
+from unghost.attribution.settings import KEY_SPACE, OSP, Settings
+from unghost.attribution.views import WHOLE, Activations
+from unghost.data.labels import readable
+from unghost.dictionary import Dictionary, default_vocabulary
+from unghost.models.base import DenseFeatures
+from unghost.models.diffusion.adapter import Diffusion
+from unghost.models.diffusion.prompts import KeyProjection, WordQuery
+from unghost.models.runtime import plain_computation, upload
+from unghost.models.vit.encoder import DualEncoder
+
+# The commonest of the OSP paper's tuned values, which run from 0.1 to 0.5.
+DEFAULT_BETA = 0.1
+
+
+class EmbeddingPlan(Plan):
+    """`targets` are the prompts' unit embeddings, and `queries` what OSP leaves of them."""
+
+    def __init__(
+        self, model: DualEncoder, space: TextSpace, prompts: list[str], settings: Settings
+    ) -> None:
+        if (osp := settings.osp) and osp.chosen(*KEY_SPACE):
+            raise UnghostError("beta and mode are for DAAM on Stable Diffusion: leave them out.")
+        if (settings.layers or 0) > (blocks := model.depth):
+            raise UnghostError(f"layers is {settings.layers}, but the model has only {blocks}.")
+        method = METHODS[settings.method]
+        if settings.paper:
+            method = paper_variant(settings.method, model.family, space.empty)
+        default = method.default_layers(blocks) if method.default_layers else 1
+        super().__init__(model, prompts, settings, method, settings.layers or default)
+        with plain_computation(torch.device("cpu")):
+            self.targets = space.embed([readable(prompt) for prompt in prompts])
+            self.projection = project(space, prompts, self.targets, osp) if osp else None
+            self.queries = self.projection.queries if self.projection else self.targets
+            self._vocabulary = space.vocabulary
+        self._placed: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+
+    def for_vectors(self, names: Sequence[str], vectors: Tensor) -> "EmbeddingPlan":
+        """The same settings for any vectors in the text space, with nothing projected out."""
+        plan = copy.copy(self)
+        plan.prompts, plan.targets, plan.queries = list(names), vectors, vectors
+        plan.projection, plan._placed = None, {}
+        return plan
+
+    def describe(self) -> dict[str, Any]:
+        described = super().describe()
+        if self.projection:
+            facts = ("max_atoms", "max_cosine", "backend")
+            described["osp"] |= {name: getattr(self.projection, name) for name in facts}
+        return described
+
+    def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
+        features, wholes = activations.features, activations.of((WHOLE,)).features
+        assert isinstance(features, DenseFeatures)
+        assert isinstance(wholes, DenseFeatures)
+        embeddings, layout = wholes.embedding(), self.layout
+        targets, queries, vocabulary = self._like(embeddings)
+        index = _index(rows, len(layout.boxes), embeddings.device)
+        targets, queries = targets[index], queries[index]
+        return [
+            layout.merge(self.method.compute(features, queries, self.layers)),
+            PRESENCES[self.settings.presence].evidence(features, layout, targets, vocabulary),
+            (targets[:: len(layout.boxes)] @ embeddings[:, :, None])[..., 0],
+        ]
+
+    def _like(self, other: Tensor) -> list[Tensor]:
+        """The targets, the queries and the vocabulary go to a device once."""
+        if (key := (other.device, other.dtype)) not in self._placed:
+            self._placed[key] = [
+                t.to(other) for t in (self.targets, self.queries, self._vocabulary)
+            ]
+        return self._placed[key]
+
+
+def _index(rows: Rows, views: int, device: torch.device) -> Any:
+    """Takes [prompts, width] to [1 or all views, rows, width]. Short lists are padded."""
+    if isinstance(rows, range):
+        return None, slice(rows.start, rows.stop)
+    padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for line, own in zip(padded, rows, strict=True):
+        line[: len(own)] = own
+    return upload(list(padded.repeat(views, 0)), device)
+
+
+class WordPlan(Plan):
+    """OSP happens in every head of the UNet, so there is no one list of removed words.
+
+    Nor is there presence: attention to a word says where it would be drawn, not whether it is.
+    """
+
+    def __init__(self, model: Diffusion, prompts: list[str], settings: Settings) -> None:
+        super().__init__(model, prompts, settings, METHODS[settings.method], layers=0)
+        osp, self._size = settings.osp, model.input_size(self.layout.grid)
+        self._keys = _key_projection(osp, settings.paper) if osp else None
+        words = [_distractors(osp, prompt) if osp else () for prompt in prompts]
+        if osp:
+            warn_of_unchanged(prompts, words, [None] * len(prompts), None)
+        self._queries = [
+            WordQuery(readable(prompt), settings.template, own)
+            for prompt, own in zip(prompts, words, strict=True)
+        ]
+        model.check(self._queries, self._keys)
+
+    def describe(self) -> dict[str, Any]:
+        described = super().describe()
+        described.update(size=list(self._size), presence=None)
+        if self._keys:
+            described["osp"] |= vars(self._keys)
+        return described
+
+    def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
+        each = [rows] * len(activations) if isinstance(rows, range) else rows
+        queries = WordQueries([[self._queries[row] for row in own] for own in each], self._keys)
+        return [self.method.compute(activations.features, queries, self.layers)]
+
+
+def _key_projection(osp: OSP, paper: bool) -> KeyProjection:
+    return KeyProjection(
+        ("sequential" if paper else "omp") if osp.mode == "auto" else osp.mode,
+        DEFAULT_BETA if isinstance(osp.beta, str) else osp.beta,
+        DEFAULT_ATOMS if isinstance(osp.max_atoms, str) else osp.max_atoms,
+        None if isinstance(osp.max_cosine, str) else osp.max_cosine,
+    )
+
+
+def _distractors(osp: OSP, prompt: str) -> tuple[str, ...]:
+    listed = osp.distractors or default_vocabulary()
+    words = listed.get(prompt) or () if isinstance(listed, Dictionary) else listed
+    itself = readable(prompt).casefold()
+    return tuple(word for word in words if word.casefold() != itself)

@@ -1,0 +1,269 @@
+"""Where ghosts come from: by text alone, over a dataset, and in one image.
+
+These are Section 6.1, Appendix B and Eq. 47 of the OSP paper.
+"""
+
+import io
+import os
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import make_folder, write_atomically, write_csv, write_json
+from unghost.attribution.explainer import Explainer
+from unghost.attribution.osp import Removed
+from unghost.attribution.plan import as_prompts, view_encoder
+from unghost.attribution.presets import Options
+from unghost.data.images import ImageLike, load_image
+from unghost.evaluation.arms import settings_per_method, tuned_on
+from unghost.evaluation.protocols import DatasetLike, Walk
+
+LEAKAGE_FILES = ("leakage.json", "leakage.png")
+STUDY_FILES = ("study.json", "study.csv", "study.png")
+SOURCES_FILES = ("sources.json", "sources.npz", "sources.png")
+MOST_LABELS = 5000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Leakage:
+    """By Eq. 11, the map of label i holds `cosines[i, j]` times the map of label j."""
+
+    labels: list[str]
+    cosines: Tensor
+    """[labels, labels], between the plain embeddings."""
+    after_osp: Tensor
+    """[labels, labels]: the same, with row i's query purified."""
+
+    def worst(self, count: int = 20) -> list[dict[str, Any]]:
+        """The closest pairs: each label ghosts on images of the other. OSP treats the two apart."""
+        first, second = torch.triu_indices(len(self.labels), len(self.labels), 1)
+        order = self.cosines[first, second].topk(min(count, len(first))).indices
+        return [
+            {
+                "labels": [self.labels[i], self.labels[j]],
+                "cosine": float(self.cosines[i, j]),
+                "after_osp": [float(self.after_osp[i, j]), float(self.after_osp[j, i])],
+            }
+            for i, j in zip(first[order].tolist(), second[order].tolist(), strict=True)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The 100 closest pairs, and each label's closest other label."""
+        closest = self.cosines.clone().fill_diagonal_(-1).argmax(1).tolist()
+        nearest = [
+            {
+                "prompt": self.labels[i],
+                "ghosts_on": self.labels[j],
+                "cosine": float(self.cosines[i, j]),
+                "after_osp": float(self.after_osp[i, j]),
+            }
+            for i, j in enumerate(closest)
+        ]
+        header = {"format": "unghost-leakage", "format_version": 1}
+        return header | {"pairs": self.worst(100), "labels": nearest}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write leakage.json and leakage.png."""
+        write_json(make_folder(folder) / "leakage.json", self.to_dict())
+        write_atomically(make_folder(folder) / "leakage.png", self._repr_png_())
+
+    def _repr_png_(self) -> bytes:
+        from unghost.evaluation.plots import matrix_plot
+
+        return matrix_plot(self.labels, self.cosines.numpy(), self.after_osp.numpy())
+
+    def __repr__(self) -> str:
+        return f"Leakage({len(self.labels)} labels, closest: {self.worst(1)[0]['labels']})"
+
+
+def leakage(explainer: Explainer, labels: Iterable[str], **options: Unpack[Options]) -> Leakage:
+    """Predict ghosts without an image. Of the options, `preset`, `osp` and `template` matter."""
+    listed = list(dict.fromkeys(as_prompts(labels)))
+    if not 2 <= len(listed) <= MOST_LABELS:
+        raise UnghostError(f"Leakage takes 2 to {MOST_LABELS:,} labels, not {len(listed):,}.")
+    for name in ("scale", "size", "tiles", "layers", "threshold"):
+        if options.get(name) is not None:
+            raise UnghostError(f"Leakage between texts does not depend on {name}: leave it out.")
+    plan = explainer.embedding_plan(listed, explainer.settings(options))
+    targets, queries = plan.targets, plan.queries
+    return Leakage(listed, targets @ targets.T, queries @ targets.T)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LeakageStudy:
+    """Correlations between a pair's text cosine and the absent prompt's mean heat."""
+
+    rows: list[dict[str, Any]]
+    """One per image, pair and arm: the `cosine`, and the `ghost`."""
+    _content: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Under "correlations", Pearson's and Spearman's for each method and arm."""
+        return deepcopy(self._content)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write study.json, study.csv and study.png."""
+        path = make_folder(folder)
+        write_json(path / "study.json", self._content)
+        write_csv(path / "study.csv", self.rows)
+        write_atomically(path / "study.png", self._repr_png_())
+
+    def _repr_png_(self) -> bytes:
+        from unghost.evaluation.plots import scatter_plot
+
+        return scatter_plot(self.rows, self._content["correlations"])
+
+
+def leakage_study(
+    explainer: Explainer,
+    dataset: DatasetLike,
+    *,
+    methods: str | Sequence[str] | None = None,
+    negatives: int = 5,
+    coverage: tuple[float, float] = (0.02, 0.98),
+    limit: int | None = 1000,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> LeakageStudy:
+    """Measure the ghosts of absent classes, plain and with OSP. Arguments are as for `evaluate`."""
+    leave_out = tuned_on(options)
+    walk = Walk(
+        dataset,
+        "absent",
+        negatives=negatives,
+        coverage=coverage,
+        limit=limit,
+        seed=seed,
+        leave_out=leave_out,
+    )
+    classes = list(walk.dataset.classes)
+    index = {name: i for i, name in enumerate(classes)}
+    plans = {
+        (settings.method, "osp" if osp else "plain"): explainer.embedding_plan(
+            classes, replace(settings, osp=osp)
+        )
+        for settings in settings_per_method(explainer, walk.dataset, methods, options)
+        for osp in (None, settings.osp)
+    }
+    rows, encode = [], view_encoder(explainer.adapter, list(plans.values()))
+    for sample, pairs in walk:
+        activations = encode([sample.image])
+        present = [index[pair.positive] for pair in pairs]
+        absent = [index[pair.negative] for pair in pairs]
+        for (method, arm), plan in plans.items():
+            (maps,) = plan.apply(activations, [absent]).cpu().scaled()
+            cosines = (plan.targets[present] * plan.targets[absent]).sum(1).tolist()
+            rows += [
+                {"image": sample.id, "positive": pair.positive, "negative": pair.negative}
+                | {"method": method, "arm": arm, "cosine": cosine, "ghost": float(heat.mean())}
+                for pair, cosine, heat in zip(pairs, cosines, maps, strict=True)
+            ]
+    content = {
+        "format": "unghost-leakage-study",
+        "format_version": 1,
+        "model": explainer.adapter.name,
+        **walk.describe(),
+        "arms": [{"arm": arm, **plan.describe()} for (_, arm), plan in plans.items()],
+        "correlations": [_correlate(rows, method, arm) for method, arm in plans],
+    }
+    return LeakageStudy(rows, content)
+
+
+def _correlate(rows: Sequence[dict[str, Any]], method: str, arm: str) -> dict[str, Any]:
+    from scipy import stats
+
+    own = [(r["cosine"], r["ghost"]) for r in rows if (r["method"], r["arm"]) == (method, arm)]
+    cosines, ghosts = np.array(own).T
+    if len(own) < 3 or not np.ptp(cosines) or not np.ptp(ghosts):
+        raise UnghostError(
+            f"{method} gives too few distinct pairs to correlate: use more images or classes."
+        )
+    result: dict[str, Any] = {"method": method, "arm": arm, "pairs": len(own)}
+    for name, test in (("pearson", stats.pearsonr), ("spearman", stats.spearmanr)):
+        result[name], result[f"{name}_p"] = map(float, test(cosines, ghosts))
+    return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GhostSources:
+    """`total` is `sources.sum(0) + remainder`; for CheferCAM's rollout, only nearly so.
+
+    Maps are signed and raw: for a rectified method, what its ReLU is given.
+    """
+
+    image: Image.Image
+    prompt: str
+    removed: list[Removed]
+    total: Tensor
+    """[h, w]: the plain prompt's map."""
+    sources: Tensor
+    """[removed, h, w]: each distractor's map times its coefficient."""
+    remainder: Tensor
+    """[h, w]: the map of what OSP keeps."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Each distractor's `share` of the plain map's variation over the image."""
+        total = self.total - self.total.mean()
+
+        def share(part: Tensor) -> float:
+            return float((part * total).sum() / total.square().sum()) if total.any() else 0.0
+
+        sources = zip(self.removed, self.sources, strict=True)
+        return {
+            "format": "unghost-ghost-sources",
+            "format_version": 1,
+            "prompt": self.prompt,
+            "sources": [entry._asdict() | {"share": share(part)} for entry, part in sources],
+            "remainder_share": share(self.remainder),
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write sources.json, sources.npz and sources.png."""
+        path, arrays = make_folder(folder), io.BytesIO()
+        np.savez(arrays, total=self.total, sources=self.sources, remainder=self.remainder)
+        write_json(path / "sources.json", self.to_dict())
+        write_atomically(path / "sources.npz", arrays.getvalue())
+        write_atomically(path / "sources.png", self._repr_png_())
+
+    def _repr_png_(self) -> bytes:
+        from unghost.evaluation.plots import signed_maps
+
+        panels = [(f"{self.prompt}: plain", self.total), ("kept by OSP", self.remainder)]
+        for (word, coefficient), part in zip(self.removed, self.sources, strict=True):
+            panels.append((f"{coefficient:+.2f} {word}", part))
+        return signed_maps(self.image, panels)
+
+
+def ghost_sources(
+    explainer: Explainer, image: ImageLike, prompt: str, **options: Unpack[Options]
+) -> GhostSources:
+    """Split one prompt's plain map. The options are those of `Explainer.explain`."""
+    prompts = as_prompts([prompt])
+    if options.get("scale") not in (None, "raw") or options.get("threshold") is not None:
+        raise UnghostError("Signed maps are always raw: leave out scale and threshold.")
+    picture, settings = load_image(image), explainer.settings(options)
+    plan = explainer.embedding_plan(prompts, settings)
+    if plan.projection is None:
+        raise UnghostError("The sources of a ghost are the distractors of OSP: leave OSP on.")
+    (removed,), target = plan.projection.removed, plan.targets
+    words, space = [word for word, _ in removed], explainer.text_space(settings.template)
+    atoms = space.embed(words) if words else target[:0]
+    parts = torch.tensor([coefficient for _, coefficient in removed])[:, None] * atoms
+    queries = torch.cat([target, target - parts.sum(0), parts])
+
+    activations = view_encoder(explainer.adapter, [plan])([picture])
+
+    def raw_maps(vectors: Tensor) -> Tensor:
+        return plan.for_vectors([prompt, "kept", *words], vectors).apply(activations).cpu().raw[0]
+
+    maps = raw_maps(queries)
+    if not plan.method.linear:
+        maps = maps - raw_maps(-queries)  # ReLU(x) - ReLU(-x) = x
+    return GhostSources(picture, prompt, removed, maps[0], maps[2:], maps[1])
