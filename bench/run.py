@@ -23,8 +23,8 @@ import unghost
 from subjects import FEW_PROMPTS as FEW
 from subjects import MANY_PROMPTS as MANY
 from timing import machine, medians
-from unghost.data.collections import find_images
 from unghost.data.images import load_image
+from unghost.data.sources import open_images
 from unghost.models.runtime import fast_linear_layers
 
 LEGRAD = {"method": "legrad", "scale": "minmax"}
@@ -40,7 +40,7 @@ BATCH, IMAGES = 8, 24
 
 def speed(folder: str, scratch: Path) -> None:
     """A run is timed whole: listing, hashing the weights, OSP, decoding and writing."""
-    files = [file for _, file in find_images(folder)][:IMAGES]
+    files = [image.path for image in open_images(folder)][:IMAGES]
     explainer = unghost.Explainer.from_pretrained()
     encoder, numbers = explainer.adapter, count()
     pixels = torch.stack([encoder.pixels(load_image(file), (224, 224)) for file in files])

@@ -117,6 +117,8 @@ def test_bad_classes(classes):
     [
         ("d.txt", "dog\nhot_dog\n", ("dog", "hot dog")),
         ("d.csv", "id;word\n1;dog\n2;bus\n", ("dog", "bus")),
+        ("d.txt", 'sign: {"a": ["b"]}\ndog', ('sign: {"a": ["b"]}', "dog")),
+        ("d.json", '{"cat": ["dog"], "cat": ["fox"]}', {"cat": ("dog", "fox")}),
         ("d.json", '["dog"]', ("dog",)),
         ("d.json", r'["\u001b[32mdog\u001b[0m", "dog\u0000"]', ("dog",)),
         ("d.json", '{"note": "mine", "distractors": ["dog"]}', ("dog",)),

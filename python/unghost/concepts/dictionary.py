@@ -26,7 +26,7 @@ from unghost.concepts.explanation import ConceptExplanation
 from unghost.concepts.prompts import SUBJECT, SUBJECT_OPENING
 from unghost.data.images import ImageLike, load_image
 from unghost.data.sources import ImagesLike, open_images
-from unghost.dictionary.mapping import Dictionary, assemble
+from unghost.dictionary import Dictionary, assemble
 from unghost.models.lvlm import LVLM, Loader, ModelLike, Question
 
 FORMAT, FORMAT_VERSION = "unghost-concepts", 1

@@ -30,7 +30,7 @@ from unghost.concepts.residuals import Asker, Guided, task_runner
 from unghost.concepts.words import grounded_words, vocabulary
 from unghost.concepts.work import open_work
 from unghost.data.sources import Images, ImagesLike, Skipped, open_images
-from unghost.dictionary.names import as_words
+from unghost.dictionary import as_words
 from unghost.models.auxiliary.sam import Segmenter, load_segmenter
 from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike
 

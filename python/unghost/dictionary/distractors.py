@@ -11,7 +11,7 @@ from typing import Any
 from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
 from unghost.data.tables import header_rank, is_id
-from unghost.data.text import parse_json, read_text, write_readable_json
+from unghost.data.text import parse_json, read_text, without_comments, write_readable_json
 from unghost.data.words import parse_words
 from unghost.dictionary.vocabulary import LabelIndex, as_classes, as_words, folded_name
 
@@ -153,7 +153,6 @@ def from_classes(classes: Iterable[str]) -> Dictionary:
     return assemble("classes", {}, dict.fromkeys(labels, ()), shared=labels)
 
 
-PerPrompt = Dictionary
 DictionaryLike = str | os.PathLike[str] | Iterable[str] | Mapping[str, Entry]
 Distractors = tuple[str, ...] | Dictionary
 
@@ -241,7 +240,9 @@ def _json_object(text: str, path: str | os.PathLike[str]) -> dict[str, Any] | No
     if Path(path).suffix.lower() in _LISTS_ONLY and f'"{_FORMAT}"' not in text:
         return None
     try:
-        content = parse_json(text, describe(path))
+        # In a text file, a line that holds some JSON is an entry like any other.
+        is_json = Path(path).suffix.lower() == ".json"
+        content = parse_json(without_comments(text), describe(path), in_prose=is_json)
     except UnghostError:
         return None  # parse_words tells a text file from broken JSON, and reports the latter
     return content if isinstance(content, dict) and content else None
