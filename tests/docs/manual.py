@@ -1,4 +1,4 @@
-"""The manual's pages, parsed, and the real command line that they describe."""
+"""The manual's pages, parsed, the real command line that they describe, and their examples."""
 
 import re
 import shlex
@@ -10,9 +10,11 @@ import typer.main
 from markdown_it import MarkdownIt
 
 from unghost.cli import app
+from unghost.cli.options import with_ray_address
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PYTHON = ("python", "py")
 
 
 @cache
@@ -83,3 +85,47 @@ def commands():
 
 def command_name(words):
     return next(name for count in (3, 2, 1) if (name := " ".join(words[:count])) in commands())
+
+
+def parse(words):
+    name = command_name(words)
+    commands()[name].make_context(name, with_ray_address(words[len(name.split()) :]))
+
+
+def blocks(part):
+    return [token for token in part if token.type == "fence"]
+
+
+def examples(part):
+    """Each Python block and `unghost` command, in order."""
+    found = []
+    for block in blocks(part):
+        python = block.info in PYTHON
+        found += [block.content] if python else map(shlex.join, unghost_commands(block.content))
+    return found
+
+
+def can_run(example, excuses):
+    return not any(text in example for text in excuses)
+
+
+def run_examples(page, part, excuses, workplace, run_cli):
+    """Runs the examples in these tokens of a page. One that holds an excuse is only parsed."""
+    scripts = (block.content for block in blocks(part) if block.info not in PYTHON)
+    options = (p for script in scripts for w in unghost_commands(script) for p in pairwise(w))
+    workplace(leave_out=[value for flag, value in options if flag == "--out"])
+    namespace = {}
+    for block in blocks(part):
+        if block.info in PYTHON:
+            # The blank lines make a traceback's line numbers those of the page.
+            code = compile("\n" * (block.map[0] + 1) + block.content, page, "exec")
+            if can_run(block.content, excuses):
+                exec(code, namespace)
+            continue
+        for words in unghost_commands(block.content):
+            if not can_run(line := shlex.join(words), excuses):
+                parse(words)
+                continue
+            done = run_cli(*words[1:])
+            # The doctor may rightly find fault with this machine, such as a GPU with no kernels.
+            assert done.status in ((0, 1) if "doctor" in words else (0,)), f"{line}\n{done.err}"

@@ -1,14 +1,9 @@
 """Each page's Python blocks and `unghost` commands run, in order, on small models."""
 
-import shlex
-from itertools import pairwise
-
 import pytest
 
-from docs.manual import PAGES, command_name, commands, tokens, unghost_commands
-from unghost.cli.options import with_ray_address
+from docs.manual import PAGES, examples, parse, run_examples, tokens, unghost_commands
 
-PYTHON = ("python", "py")
 # A command or a Python block that holds one of these texts is only parsed.
 CANNOT_RUN = {
     "--ray": "It needs a cluster",
@@ -22,53 +17,14 @@ CANNOT_RUN = {
 }
 
 
-def blocks(page):
-    return [token for token in tokens(page) if token.type == "fence"]
-
-
-def shell_commands(page):
-    scripts = (block.content for block in blocks(page) if block.info not in PYTHON)
-    return [words for script in scripts for words in unghost_commands(script)]
-
-
-def examples(page):
-    python = [block.content for block in blocks(page) if block.info in PYTHON]
-    return python + [shlex.join(words) for words in shell_commands(page)]
-
-
-def can_run(example):
-    return not any(text in example for text in CANNOT_RUN)
-
-
-def parse(words):
-    name = command_name(words)
-    commands()[name].make_context(name, with_ray_address(words[len(name.split()) :]))
-
-
 @pytest.mark.filterwarnings("ignore::unghost.UnghostWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(tokens(page))])
 def test_the_examples_run(page, workplace, run_cli):
-    options = (pair for words in shell_commands(page) for pair in pairwise(words))
-    workplace(leave_out=[value for flag, value in options if flag == "--out"])
-    namespace = {}
-    for block in blocks(page):
-        if block.info in PYTHON:
-            # The blank lines make a traceback's line numbers those of the page.
-            code = compile("\n" * (block.map[0] + 1) + block.content, page, "exec")
-            if can_run(block.content):
-                exec(code, namespace)
-            continue
-        for words in unghost_commands(block.content):
-            if not can_run(line := shlex.join(words)):
-                parse(words)
-                continue
-            done = run_cli(*words[1:])
-            # The doctor may rightly find fault with this machine, such as a GPU with no kernels.
-            assert done.status in ((0, 1) if "doctor" in words else (0,)), f"{line}\n{done.err}"
+    run_examples(page, tokens(page), CANNOT_RUN, workplace, run_cli)
 
 
 def test_every_excuse_is_used():
-    manual = "\n".join(example for page in PAGES for example in examples(page))
+    manual = "\n".join(example for page in PAGES for example in examples(tokens(page)))
     assert [text for text in CANNOT_RUN if text not in manual] == []
 
 
