@@ -28,6 +28,8 @@ def read(tmp_path):
         (".txt", 'Here you are:\n```json\n["cat", "@", "hot dog"]\n```'),
         (".csv", 'cat\n"@"\nhot dog\n'),
         (".csv", 'cat,"@",hot dog\n'),
+        (".csv", "Pets\n\nLABEL\ncat\n@\nhot dog\n"),
+        (".csv", "Prompts\n\nprompt\ncat\n@\nhot dog\n"),
         (".csv", "Word\ncat\n@\nhot dog\n"),
         (".csv", 'My list\n\nprompt\ncat\n"@"\nhot dog\n'),
         (".CSV", 'id,name\n1,cat\n2,"@"\n,\n3,"hot\ndog"\n'),
@@ -63,17 +65,7 @@ def test_every_form_gives_the_same_list(read, suffix, text):
         ["cat", "label", "dog"],
         ["1 person", "2 people", "3 people"],
         ["737-800", "320", "1984"],
-    ],
-)
-def test_entries_that_resemble_markup_are_kept(read, words):
-    assert read(".txt", "\n".join(words)) == words
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
         ['sign that says: ["stop"]', "cat"],
-        ["Distractors:", "cat"],
         ["- cat", "- dog"],
         ["1. FC Köln", "2. Bundesliga"],
         ["0 cats", "1 dog"],
@@ -82,9 +74,8 @@ def test_entries_that_resemble_markup_are_kept(read, words):
         ['"cat",', '"dog"'],
     ],
 )
-def test_a_line_is_an_entry_as_it_stands_and_markup_warns(read, words):
-    with pytest.warns(UnghostWarning, match="as it stands"):
-        assert read(".txt", "\n".join(words)) == words
+def test_a_line_is_an_entry_as_it_stands(read, words):
+    assert read(".txt", "\n".join(words)) == words
 
 
 @pytest.mark.parametrize(
@@ -93,12 +84,22 @@ def test_a_line_is_an_entry_as_it_stands_and_markup_warns(read, words):
         ("cat,dog,747,911", ["cat", "dog", "747", "911"]),
         ("label,maker\n737-800,Boeing\n320,Airbus", ["737-800", "320"]),
         ("word\n747\nname, tag\ncat", ["747", "name, tag", "cat"]),
+        ("word\nterm\nlabel", ["term", "label"]),
+        ("labels\ntext\ncat", ["text", "cat"]),
         ("cat\n747\ndog", ["cat", "747", "dog"]),
         (",Tier\n0,cat\n1,dog", ["cat", "dog"]),
     ],
 )
 def test_no_cell_is_dropped_and_no_column_changed(read, text, words):
     assert read(".csv", text) == words
+
+
+@pytest.mark.parametrize(
+    "top", ["Pets\nWord", "Pets\nMay 2024\nclass", "Labels\nlabel", "a\n\nword\n"]
+)
+def test_a_title_that_may_be_an_entry_is_skipped_with_a_warning(read, top):
+    with pytest.warns(UnghostWarning, match="skipped as a title"):
+        assert read(".csv", f"{top}\ncat\ndog") == ["cat", "dog"]
 
 
 def test_a_repeated_key_loses_no_words(read):
@@ -118,16 +119,14 @@ def test_an_entry_that_is_also_a_column_name(read):
     ("suffix", "text", "words", "message"),
     [
         (".txt", "cat, dog, sofa", ["cat, dog, sofa"], "one entry"),
+        (".txt", "Distractors:\ncat", ["Distractors:", "cat"], "header"),
         (".txt", "label\ncat", ["label", "cat"], "header"),
-        (".csv", "cat\nlabel\ndog", ["cat", "label", "dog"], "line 2"),
+        (".csv", "a\nb\nc\nd\nlabel\ne", ["a", "b", "c", "d", "label", "e"], "line 5"),
         (".csv", "target,distractor\ncat,dog\nbus,car", ["dog", "car"], "'target' is ignored"),
         (".csv", "Person\nObject\ncar", ["Person", "Object", "car"], "line 2"),
-        (".csv", "Person\nWord\ncar", ["Person", "Word", "car"], "line 2"),
-        (".csv", "cat\n\nword\n\ncar", ["cat", "word", "car"], "line 3"),
         (".csv", "object\ncar", ["object", "car"], "line 1"),
         (".csv", "name,maker\n747,Boeing\n320,Airbus", ["747", "320"], "only numbers"),
         (".csv", "747,Boeing\n320,Airbus", ["Boeing", "Airbus"], "'747' is taken for an id"),
-        (".csv", "Animals\ncat\ndog", ["Animals", "cat", "dog"], "line 1"),
     ],
 )
 def test_a_doubtful_line_is_kept_with_a_warning(read, suffix, text, words, message):
@@ -153,7 +152,7 @@ def test_a_doubtful_line_is_kept_with_a_warning(read, suffix, text, words, messa
         (".txt", '["stop"] sign\ncat', "line 1.*not valid JSON"),
         (".txt", 'Here you are:\n[\n"cat"\n]', "both lines of text and JSON"),
         (".csv", "prompt,distractor\ncat,dog", "'prompt' and 'distractor'"),
-        (".csv", "id,word\n1,cat\n2,@", "line 3 has more cells"),
+        (".csv", "id,word\n1,cat\n2,@", "line 3: it has more cells"),
         (".csv", 'word\n"cat\ndog', "line 2: not valid CSV"),
         (".csv", 'id,word\n1,"cat\n2,dog', "line 2: not valid CSV"),
         (".json", '["cat", 3]', "item 2 is 3"),

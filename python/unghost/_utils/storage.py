@@ -212,17 +212,6 @@ class Storage:
                 with file.open("rb") as content:
                     self._upload(file.relative_to(scratch).as_posix(), content)
 
-    @contextmanager
-    def fetched(self, names: Iterable[str]) -> Iterator[Path]:
-        """A local folder to read. For a URL, it holds copies of those of `names` that exist."""
-        if self.folder is not None:
-            yield self.folder
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            for name in filter(self.exists, names):
-                write_atomically(Path(scratch, name), self.read(name))
-            yield Path(scratch)
-
     def _connect(self) -> tuple[Any, str]:
         """fsspec if it has a driver installed for the URL, and otherwise pyarrow's own."""
         import fsspec

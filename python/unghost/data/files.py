@@ -2,11 +2,13 @@
 
 import os
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from unghost._utils.errors import UnghostError
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import is_url
 
 
@@ -15,6 +17,10 @@ def describe(path: str | os.PathLike[str]) -> str:
     name = os.fsdecode(path)
     name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:400])
     return f"'{name}'"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, UnghostWarning, stacklevel=2)
 
 
 def suffix_of(name: str) -> str:
@@ -31,6 +37,12 @@ def existing_path(path: str | os.PathLike[str]) -> Path:
     return Path(location)
 
 
+def existing_folder(path: str | os.PathLike[str]) -> Path:
+    if not (folder := existing_path(path)).is_dir():
+        raise UnghostError(f"{describe(path)} is a file; pass the folder of the images.")
+    return folder
+
+
 def on_disk(folder: str | os.PathLike[str], name: str) -> str:
     """Join a listed name to its folder. Lists compose the accents that a Mac's names keep apart."""
     path = os.path.join(folder, name)
@@ -40,11 +52,16 @@ def on_disk(folder: str | os.PathLike[str], name: str) -> str:
     return next(filter(os.path.exists, (os.path.join(folder, form) for form in forms)), path)
 
 
-def unreadable(error: OSError, path: str | os.PathLike[str]) -> UnghostError:
-    return UnghostError(
-        f"{describe(error.filename or path)} cannot be read ({error.strerror or error}); "
-        "check the path and its permissions."
-    )
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Explain whatever the system raises for the path, or for a file under it."""
+    try:
+        yield
+    except OSError as error:
+        raise UnghostError(
+            f"{describe(error.filename or path)} cannot be read ({error.strerror or error}); "
+            "check the path and its permissions."
+        ) from error
 
 
 def open_file(path: str | os.PathLike[str], *, regular: bool = False) -> BinaryIO:

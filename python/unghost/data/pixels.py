@@ -1,13 +1,13 @@
 """From arrays, Pillow's modes and deep TIFFs to the 8-bit sRGB that a viewer would show."""
 
 import io
-import warnings
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError
+from unghost.data.files import warn
 
 _CHANNELS = (1, 3, 4)
 # Bicubic resizing and colour conversion overshoot the range a little; normalisation, a lot.
@@ -69,7 +69,7 @@ def _measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
     A file cannot be fixed in one line as an array can, so odd values warn instead of failing.
     """
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        _warn(f"{name} holds NaN or infinite pixels; they are shown at its darkest value.")
+        warn(f"{name} holds NaN or infinite pixels; they are shown at its darkest value.")
         values = np.where(finite, values, values[finite].min() if finite.any() else 0)
     low, high = float(values.min()), float(values.max())
     white: float | None
@@ -82,18 +82,14 @@ def _measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
         white = 255 if values.itemsize > 2 and high <= 255 else 65535
 
     if white is None:
-        _warn(f"{name} spans {low:g}..{high:g}, no standard range; it is stretched to 0..255.")
+        warn(f"{name} spans {low:g}..{high:g}, no standard range; it is stretched to 0..255.")
         return _quantise(values, low, high) if high > low else np.zeros(values.shape, np.uint8)
     if white == 65535 and 0 < high < 4096:
-        _warn(
+        warn(
             f"{name} is 16-bit but peaks at {high:g}, so it is nearly black; "
             "if it holds 8-bit or 12-bit data, scale it first."
         )
     return _quantise(values, 0, white)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, UnghostWarning, stacklevel=2)
 
 
 def _quantise(array: np.ndarray, black: float, white: float) -> np.ndarray:
@@ -195,7 +191,7 @@ def _apply_profile(image: Image.Image, profile: bytes | None, name: str) -> Imag
     except (ImageCms.PyCMSError, ImportError, OSError, TypeError):
         # Converting a photo to grey often leaves its RGB profile behind, which is harmless.
         if image.mode != "L":
-            _warn(f"{name} has a colour profile that cannot be applied; it is read as sRGB.")
+            warn(f"{name} has a colour profile that cannot be applied; it is read as sRGB.")
         return image
 
 

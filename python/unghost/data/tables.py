@@ -1,13 +1,15 @@
-"""CSV and TSV as spreadsheets save them: the one reader behind word lists and manifests."""
+"""From CSV, TSV, JSON, JSONL or Parquet to records: the reader behind word lists and manifests."""
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unghost._utils.errors import UnghostError
-from unghost.data.text import filled_lines, lines, without_comments
+from unghost.data.files import describe, open_file
+from unghost.data.text import filled_lines, lines, parse_json, without_comments
 
 _DELIMITERS = "\t;|,"
 _NO_DELIMITER = "\x1f"  # read_text refuses control characters, so this splits nothing
@@ -16,20 +18,46 @@ _HINT = re.compile(r'\s*"?sep=([,;\t|])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE
 _TOTAL = re.compile(r"((Grand |Sub-? ?)[Tt]otals?|Totals?|(GRAND |SUB)?TOTALS?):?")
 _FIGURE = re.compile(r"[\W\d]*([eE][-+]?\d+)?")
 _ID = re.compile(r"[-+#]?\d[\d.,:/ %-]*([eE][-+]?\d+)?|n\d{8}|/[mg]/\w+")
-# Names of the column of words, in falling order of how surely they mean it.
-_WORD_HEADERS = (
-    r"(prompt|distractor|word|concept|term|phrase)s?|quer(y|ies)|vocabulary",
-    r"((class|label|category|display|object) ?)?names?",
-    r"(class ?)?labels?|class(es)?|categor(y|ies)|objects?|text",
-)
+
+# What a column may hold, and its names, in falling order of how surely they mean it.
+_IMAGE = "(image|img|photo|picture)"
+_NAMES = {
+    "word": (
+        r"(prompt|distractor|word|concept|term|phrase)s?|quer(y|ies)|vocabulary",
+        r"((class|label|category|display|object) ?)?names?",
+        r"(class ?)?labels?|class(es)?|categor(y|ies)|objects?|text",
+    ),
+    "image": (
+        rf"{_IMAGE} ?(file ?)?paths?",
+        r"((file|full|rel|relative) ?)?paths?",
+        rf"{_IMAGE} ?(file|(file ?)?name)s?",
+        r"file ?(name)?s?",
+        rf"{_IMAGE}s?",
+        rf"({_IMAGE} ?)?ur[li]s?",
+    ),
+    "prompt": (r"(text ?)?prompts?", r"quer(y|ies)"),
+    "label": (
+        r"(label|class|category) ?names?",
+        r"(class ?)?labels?",
+        r"class(es)?",
+        r"categor(y|ies)",
+    ),
+}
+Roles = tuple[str, ...]
+"""The keys of `_NAMES` that are wanted. The first is required, and a bare value stands for it."""
+
+
+class Record(NamedTuple):
+    """A cell for each role, as the file has it, or the problem that keeps the row unread."""
+
+    place: str
+    cells: dict[str, Any]
+    problem: str | None = None
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
 
     @property
     def filled(self) -> list[str]:
@@ -43,24 +71,121 @@ class Row(NamedTuple):
         return named and all(map(_FIGURE.fullmatch, figures))
 
 
-class Table(NamedTuple):
-    titles: list[Row]
-    """What stands above the header."""
-    header: Row | None
-    rows: Iterator[Row]
-    """Those below the header, or all if there is none. No row is blank."""
+def header_rank(cell: str, role: str = "word") -> int | None:
+    """Return how surely a cell names the role's column (0 is best), or None if it does not."""
+    name = re.sub(r"[\s_-]+", " ", cell.lower()).strip(" :*#").removesuffix("(s)").strip()
+    return next((i for i, names in enumerate(_NAMES[role]) if re.fullmatch(names, name)), None)
 
 
-def read_table(
+def is_id(cell: str) -> bool:
+    """Tell whether a cell is a number or a dataset's class id."""
+    return _ID.fullmatch(cell) is not None
+
+
+@lru_cache(maxsize=256)  # JSON names its columns again in every record
+def find_columns(names: tuple[str, ...], roles: Roles, source: str) -> dict[str, str]:
+    """Return the name of the column of each role that has one."""
+    found = {}
+    for role in roles:
+        ranks = [(name, rank) for name in names if (rank := header_rank(name, role)) is not None]
+        best = [name for name, rank in ranks if rank == min(rank for _, rank in ranks)]
+        if len(best) > 1:
+            raise UnghostError(
+                f"{source}: columns {' and '.join(map(repr, best))} could each hold the {role}s; "
+                "keep one, or rename the others."
+            )
+        if best:
+            found[role] = best[0]
+    return found
+
+
+def no_column(names: Sequence[str], role: str, source: str) -> UnghostError:
+    return UnghostError(
+        f"{source} has no column of {role}s among {list(names)!r:.200}; "
+        f"add a header that calls it {role!r}."
+    )
+
+
+def _record(place: str, value: Any, roles: Roles, source: str) -> Record:
+    if not isinstance(value, dict):
+        return Record(place, {roles[0]: value})
+    if roles[0] not in (columns := find_columns(tuple(value), roles, source)):
+        return Record(place, {}, f"it has no key {roles[0]!r} among {list(value)!r:.200}")
+    return Record(place, {role: value[name] for role, name in columns.items()})
+
+
+def json_records(document: Any, roles: Roles, source: str) -> Iterator[Record]:
+    """Read a list, or an object that holds one list."""
+    if isinstance(document, dict):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        document = lists[0] if len(lists) == 1 else None
+    if not isinstance(document, list):
+        raise UnghostError(
+            f"{source} does not hold exactly one list of {roles[0]}s; "
+            f'write it as ["..."] or [{{"{roles[0]}": "..."}}].'
+        )
+    return (_record(f"item {n}", value, roles, source) for n, value in enumerate(document, 1))
+
+
+def json_line_records(text: str, roles: Roles, source: str) -> Iterator[Record]:
+    for number, line in filled_lines(without_comments(text)):
+        try:
+            value = parse_json(line.strip().removesuffix(","), "the record", in_prose=False)
+        except UnghostError as error:
+            yield Record(f"line {number}", {}, str(error).replace(", line 1,", ",", 1).rstrip("."))
+        else:
+            yield _record(f"line {number}", value, roles, source)
+
+
+def parquet_records(path: str, roles: Roles) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    source, role = describe(path), roles[0]
+    try:
+        with open_file(path) as stream, pq.ParquetFile(stream) as file:
+            schema = file.schema_arrow
+            if role not in (columns := find_columns(tuple(schema.names), roles, source)):
+                raise no_column(schema.names, role, source)
+            kind = schema.field(columns[role]).type
+            if pa.types.is_struct(kind) or pa.types.is_binary(kind):
+                raise UnghostError(
+                    f"{source}: column {columns[role]!r} holds images, not their paths; "
+                    "save them as files or tar shards, and pass those."
+                )
+            batches = file.iter_batches(columns=list(columns.values()))
+            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
+                yield _record(f"row {number}", row, roles, source)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        reason = " ".join(str(error).split())
+        raise UnghostError(
+            f"{source} is not a readable Parquet file ({reason}); copy or export it again."
+        ) from error
+
+
+def csv_records(header: Row, rows: Iterable[Row], roles: Roles, source: str) -> Iterator[Record]:
+    names = find_columns(tuple(header.cells), roles, source)
+    columns = {role: header.cells.index(name) for role, name in names.items()}
+    width = max(i for i, name in enumerate(header.cells, 1) if name)
+    for line, cells in rows:
+        if any(cells[width:]):
+            problem = "it has more cells than the header; quote a cell that holds the delimiter"
+            yield Record(f"line {line}", {}, problem)
+        elif cells != header.cells:  # which repeats where files were joined end to end
+            cells = cells + [""] * (width - len(cells))
+            yield Record(f"line {line}", {role: cells[i] for role, i in columns.items()})
+
+
+def read_csv(
     text: str,
     source: str,
     is_header: Callable[[Row], bool],
     is_body: Callable[[Row], bool] = lambda row: False,
-) -> Table:
-    """Find the header among the first lines, and with it the delimiter.
+) -> tuple[list[Row], Row | None, Iterator[Row]]:
+    """Return the titles, the header if there is one, and the other rows that are not blank.
 
-    The header is the widest row that `is_header` accepts, above any that `is_body` accepts: a title
-    may use a column's name too, but is narrower. `source` names the text in errors.
+    The header, which also tells the delimiter, is the widest row that `is_header` accepts, above
+    any that `is_body` accepts: a title may use a column's name too, but is narrower.
     """
     text, delimiters = without_comments(text), _DELIMITERS
     if hint := _HINT.match(text):  # Excel's "sep=;"
@@ -74,38 +199,22 @@ def read_table(
         if any(is_body(rows[index]) for rows in splits.values()):
             break
         for delimiter, rows in splits.items():
+            row, below = rows[index], rows[index + 1 :]
             # Below the first line, "name, tag" is no header unless the rows under it split too.
-            fits = index == 0 or len(rows[index].cells) == 1 or _mostly_split(rows[index + 1 :])
-            if fits and is_header(rows[index]):
-                rank = len(rows[index].filled), -index, len(rows[index].cells)
-                candidates.append((rank, index, delimiter))
+            fits = index == 0 or len(row.cells) == 1 or 2 * _count_split(below) > len(below)
+            if fits and is_header(row):
+                candidates.append((len(row.filled), -index, len(row.cells), delimiter))
     if not candidates:
-        delimiter = max(splits, key=lambda d: sum(len(row.cells) > 1 for row in splits[d]))
-        return Table([], None, _rows(text, 1, delimiter, source))
+        return [], None, _rows(text, 1, max(splits, key=lambda d: _count_split(splits[d])), source)
 
-    _, index, delimiter = max(candidates)
-    if len(splits[delimiter][index].cells) == 1:
+    _, earliness, width, delimiter = max(candidates)
+    index = -earliness
+    if width == 1:
         delimiter = _NO_DELIMITER  # under a lone header, a comma is part of the entry
     # Titles are parsed a line at a time, since their quotes need not pair up.
     titles = [_split(number, line, delimiter) for number, line in head[:index]]
     body = _rows(text, head[index][0], delimiter, source)
-    return Table(titles, next(body), body)
-
-
-def column_name(cell: str) -> str:
-    """Return a header in lower case, with single spaces between its words."""
-    return re.sub(r"[\s_-]+", " ", cell.lower()).strip(" :*")
-
-
-def header_rank(cell: str) -> int | None:
-    """Return how surely a cell names the column of words (0 is best), or None if it does not."""
-    name = column_name(cell)
-    return next((i for i, names in enumerate(_WORD_HEADERS) if re.fullmatch(names, name)), None)
-
-
-def is_id(cell: str) -> bool:
-    """Tell whether a cell is a number or a dataset's class id."""
-    return _ID.fullmatch(cell) is not None
+    return titles, next(body), body
 
 
 def _split(number: int, line: str, delimiter: str) -> Row:
@@ -113,8 +222,8 @@ def _split(number: int, line: str, delimiter: str) -> Row:
     return Row(number, [cell.strip() for cell in cells])
 
 
-def _mostly_split(rows: list[Row]) -> bool:
-    return 2 * sum(len(row.cells) > 1 for row in rows) > len(rows)
+def _count_split(rows: list[Row]) -> int:
+    return sum(len(row.cells) > 1 for row in rows)
 
 
 def _rows(text: str, first_line: int, delimiter: str, source: str) -> Iterator[Row]:

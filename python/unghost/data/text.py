@@ -21,10 +21,6 @@ _LINE = re.compile(r".*\n|.+")
 # "#2.png" and "#1 fan" are entries. Spreadsheets quote a comment that holds their delimiter.
 _COMMENT = re.compile(r'^[ \t]*((#+|//)([ \t].*)?|"# .*"[,;\t]*|```\w*[ \t]*)$', re.MULTILINE)
 _FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_FENCE = re.compile(r"```[ \t]*(?:json\w*)?\s*(?=[\[{])", re.IGNORECASE)
-_OPENING_A_LINE = re.compile(r"^[ \t]*(?=[\[{])", re.MULTILINE)
-_OPENING = re.compile(r"(?=[\[{])")
-_MORE_JSON = re.compile(r'\A\s*[,\]}"]|[\[{]\s*"')
 
 
 def write_readable_json(path: str | os.PathLike[str], content: object) -> None:
@@ -92,12 +88,16 @@ def filled_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def without_comments(text: str) -> str:
     """Blank comment lines, and what an LLM wrote around its code fences. Lines keep their place."""
-    if len(parts := _FENCED.split(text)) > 1:
-        text = "".join("\n" + p if i % 2 else "\n" * p.count("\n") for i, p in enumerate(parts))
-    return _COMMENT.sub("", text)
+    return _COMMENT.sub("", _unfenced(text))
 
 
-def merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unfenced(text: str) -> str:
+    if len(parts := _FENCED.split(text)) == 1:
+        return text
+    return "".join("\n" + p if i % 2 else "\n" * p.count("\n") for i, p in enumerate(parts))
+
+
+def _merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Make a JSON object that loses nothing to a repeated key: words are joined, or it raises."""
     content = dict(pairs)
     if len(content) == len(pairs):
@@ -106,7 +106,7 @@ def merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         earlier = content.setdefault(key, value)
         if isinstance(earlier, dict) and isinstance(value, dict) and earlier != value:
-            content[key] = merged([*earlier.items(), *value.items()])
+            content[key] = _merged([*earlier.items(), *value.items()])
         elif _are_words(earlier) and _are_words(value) and earlier != value:
             content[key] = list(dict.fromkeys(earlier + value))
         elif earlier is not value and earlier != value:
@@ -119,18 +119,10 @@ def _are_words(value: Any) -> bool:
 
 
 def parse_json(text: str, source: str, *, in_prose: bool = True) -> Any:
-    """Parse JSON. `in_prose` also finds it where an LLM has put a code fence or prose around it.
-
-    `source` names the text in errors, whose line numbers count from the start of `text`.
-    """
+    """Parse JSON, which `in_prose` may be in a code fence. `source` names the text in errors."""
     text = text.removeprefix("\ufeff")
     try:
-        try:
-            return json.loads(text, object_pairs_hook=merged)
-        except json.JSONDecodeError:
-            if not in_prose:
-                raise
-            return _embedded_json(text)
+        return json.loads(_unfenced(text) if in_prose else text, object_pairs_hook=_merged)
     except json.JSONDecodeError as error:
         raise UnghostError(
             f"{source}, line {error.lineno}, column {error.colno}: not valid JSON "
@@ -143,22 +135,3 @@ def parse_json(text: str, source: str, *, in_prose: bool = True) -> Any:
             f"{source} holds JSON that is nested too deeply or has too long a number; "
             "check that it is the right file."
         ) from None
-
-
-def _embedded_json(text: str) -> Any:
-    # Only one start is tried: trying later ones would return a piece of a broken document.
-    start = _FENCE.search(text) or _first_opening(text)
-    if start is None:
-        raise UnghostError('it holds no JSON list or object; write one, as in ["cat"]')
-    value, end = json.JSONDecoder(object_pairs_hook=merged).raw_decode(text, start.end())
-    if more := _MORE_JSON.search(text[end:]):
-        line = text.count("\n", 0, end + more.end()) + 1
-        raise UnghostError(f"line {line}: more JSON follows the first value; keep only one")
-    return value
-
-
-def _first_opening(text: str) -> re.Match[str] | None:
-    """Find where the JSON starts, passing over brackets in prose such as "see [1]"."""
-    with_strings = re.search(r'(?=[\[{][\s\[{]{0,200}")', text)
-    starts = [match for match in (with_strings, _OPENING_A_LINE.search(text)) if match]
-    return min(starts, key=lambda match: match.end()) if starts else _OPENING.search(text)

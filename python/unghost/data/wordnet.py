@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -69,15 +69,7 @@ def synset(wordnet_id: str) -> Any:
     """Return NLTK's `Synset` for a noun id such as ``n01440764``."""
     if not NOUN_ID.fullmatch(wordnet_id):
         raise UnghostError(f"{wordnet_id!r} is not a WordNet noun id; write it as in n01440764.")
-    reader = open_wordnet()
-    from nltk.corpus.reader.wordnet import WordNetError
-
-    with _READING, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # NLTK warns of a miss, and returns None
-        try:
-            found = reader.synset_from_pos_and_offset("n", int(wordnet_id[1:]))
-        except (WordNetError, KeyError, ValueError):
-            found = None
+    found = _look_up(lambda reader: reader.synset_from_pos_and_offset("n", int(wordnet_id[1:])))
     if found is None:
         raise UnghostError(
             f"{wordnet_id} is not a noun in WordNet 3.0; check the id, or pass the class's name."
@@ -95,16 +87,21 @@ def stated_sense(label: str) -> str | None:
     if not _SYNSET_NAME.fullmatch(name := label.strip().lower()):
         return None
     try:
-        reader = open_wordnet()
+        found = None if name.endswith(".00") else _look_up(lambda reader: reader.synset(name))
     except UnghostError:
         return name
-    from nltk.corpus.reader.wordnet import WordNetError
+    return name if found is None else noun_id(found)
 
-    with _READING:
+
+def _look_up(find: Callable[[Any], Any]) -> Any | None:
+    with reading() as reader, warnings.catch_warnings():
+        from nltk.corpus.reader.wordnet import WordNetError
+
+        warnings.simplefilter("ignore")  # NLTK warns of a miss, and returns None
         try:
-            return name if name.endswith(".00") else noun_id(reader.synset(name))
-        except (WordNetError, KeyError, IndexError, ValueError):
-            return name
+            return find(reader)
+        except (WordNetError, LookupError, ValueError):
+            return None
 
 
 def noun_id(sense: Any) -> str:

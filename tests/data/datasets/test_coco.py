@@ -8,7 +8,6 @@ from pycocotools.coco import COCO
 
 from support.tiny_datasets import CLASSES, write_coco
 from unghost import UnghostError
-from unghost.data.datasets import coco as coco_module
 from unghost.data.datasets.coco import decode_mask
 
 REAL = Path(__file__).parents[4] / "shared" / "data" / "coco-dev"
@@ -155,7 +154,6 @@ def test_official_layout(write, opened, save, tmp_path):
 
 
 def test_a_file_beyond_the_text_limit(write, opened, monkeypatch):
-    monkeypatch.setattr(coco_module, "MAX_TEXT_BYTES", 10)
     monkeypatch.setattr("unghost.data.text.MAX_TEXT_BYTES", 10)
     file = write((1, POLYGON)) / "instances.json"
     file.write_text(file.read_text(), "utf-8-sig")

@@ -114,7 +114,7 @@ def test_bad_rows_are_reported():
         ("m.txt", "a.jpg 3", "add a header"),
         ("m.csv", "image,img\na.jpg,b.jpg", "could each hold the images"),
         ("m.csv", 'image,prompt\na.jpg,"cat\nb.jpg,dog', "line 2: not valid CSV"),
-        ("m.json", '{"a.jpg": 1}', "neither a COCO file"),
+        ("m.json", '{"a.jpg": 1}', "exactly one list of images"),
         ("m.jsonl", '{"pic": "a.jpg"}', "no key 'image'"),
         ("m.jsonl", '{"image": "a.jpg", "image": "b.jpg"}', "'image' occurs twice"),
         ("m.csv", "image\nżółw.jpg".encode("cp1250"), "save it as UTF-8"),

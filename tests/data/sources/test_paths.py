@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from unghost import UnghostError
-from unghost.data.sources import decode, open_source, reading
+from unghost.data.sources import decode, items, open_source
 
 TREE = ["d/a/1.jpg", "d/a/deep/2.PNG", "d/b/1.jpg", "d/z.jpg"]
 
@@ -54,7 +54,7 @@ def test_globs_and_lists(files, contents, given, expected):
 def test_bad_files_fail_only_when_read(files, contents, monkeypatch):
     files("a.jpg", "far too long.jpg", "folder.jpg/x", "list.csv")
     os.mkfifo("pipe.jpg")
-    monkeypatch.setattr(reading, "MAX_IMAGE_BYTES", 10)
+    monkeypatch.setattr(items, "MAX_IMAGE_BYTES", 10)
     expected = {
         "gone.jpg": "does not exist",
         "pipe.jpg": "is a pipe",

@@ -12,9 +12,9 @@ from unghost.data.datasets.folder import Folder
 from unghost.data.datasets.imagenet_seg import ImageNetSeg
 from unghost.data.datasets.partimagenet import PartImageNet
 from unghost.data.datasets.voc import Voc
-from unghost.data.files import describe, existing_path, unreadable
+from unghost.data.files import describe, existing_folder, existing_path, reading
 
-__all__ = ["FORMATS", "Dataset", "Sample", "Skipped", "open_dataset"]
+__all__ = ["FORMATS", "Dataset", "Sample", "Skipped", "detect", "open_dataset"]
 
 # Detection goes in this order. COCO is last, since any layout may have a JSON file beside it.
 _READERS: dict[str, tuple[Any, str]] = {
@@ -41,22 +41,21 @@ def open_dataset(
     """
     if format is not None and format not in _READERS:
         raise UnghostError(f"{format!r} is not a dataset format; choose from {', '.join(FORMATS)}.")
-    try:
+    with reading(path):
         location = existing_path(path)
-        format = format or _detect(location)
+        if (format := format or detect(location)) is None:
+            layouts = "; ".join(f"{name}: {layout}" for name, (_, layout) in _READERS.items())
+            raise UnghostError(f"{describe(location)} is in no known layout. They are {layouts}.")
         reader, layout = _READERS[format]
         if not (reader.matches(location) or (location.is_file() and reader in _OF_FILES)):
             raise UnghostError(f"{describe(path)} is not in the {format} layout; pass {layout}.")
-        options = {"images": None if images is None else existing_path(images), "split": split}
+        options = {"images": images, "split": split}
         options = {name: value for name, value in options.items() if value is not None}
-        for name in options:
-            if name not in inspect.signature(reader).parameters:
-                raise UnghostError(f"The {format} format has no use for {name}; leave it out.")
-        if images is not None and not existing_path(images).is_dir():
-            raise UnghostError(f"{describe(images)} is a file; pass the folder of the images.")
+        if unused := sorted(options.keys() - inspect.signature(reader).parameters):
+            raise UnghostError(f"The {format} format has no use for {unused[0]}; leave it out.")
+        if images is not None:
+            options["images"] = existing_folder(images)
         dataset: Dataset = reader(location, **options)
-    except OSError as error:
-        raise unreadable(error, path) from error
     if not (dataset.ids and dataset.classes):
         first = dataset.skipped[0] if dataset.skipped else None
         cause = f" ({first.item}: {first.reason})" if first else ""
@@ -68,9 +67,5 @@ def open_dataset(
     return dataset
 
 
-def _detect(path: Path) -> str:
-    for format, (reader, _) in _READERS.items():
-        if reader.matches(path):
-            return format
-    layouts = "; ".join(f"{format}: {layout}" for format, (_, layout) in _READERS.items())
-    raise UnghostError(f"{describe(path)} is in no known layout. They are {layouts}.")
+def detect(path: Path) -> str | None:
+    return next((name for name, (reader, _) in _READERS.items() if reader.matches(path)), None)

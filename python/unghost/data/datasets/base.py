@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
 from unghost._utils.errors import UnghostError
 from unghost.data.files import describe, on_disk
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,11 @@ class Dataset(ABC):
     def __len__(self) -> int:
         return len(self.ids)
 
-    def _unknown(self, id: str) -> UnghostError:
-        return UnghostError(f"{self.name} has no image {id!r}; pass one of its ids.")
+
+def look_up(id: str, known: Mapping[str, _T], dataset: str) -> _T:
+    if id not in known:
+        raise UnghostError(f"{dataset} has no image {id!r}; pass one of its ids.")
+    return known[id]
 
 
 def is_background(name: str) -> bool:

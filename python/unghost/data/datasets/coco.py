@@ -1,10 +1,10 @@
 """COCO instances: where the files are, their index by image, and their masks."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ from unghost.data.datasets.base import (
     folder_holding,
     inside,
     is_background,
+    look_up,
 )
-from unghost.data.datasets.masks import UprightImage
-from unghost.data.files import describe, open_file
-from unghost.data.text import MAX_TEXT_BYTES, merged, parse_json, read_text
+from unghost.data.datasets.masks import Instance, UprightImage
+from unghost.data.files import describe
+from unghost.data.text import parse_json, read_text
 
+UNKNOWN_CATEGORY = "its category_id is not among the categories"
 _LISTS = ("images", "annotations", "categories")
 # pycocotools takes about 80 bytes for each pixel of a polygon's outline.
 _MAX_OUTLINE = 2_000_000
@@ -51,8 +53,6 @@ class Coco(Dataset):
         return bool(annotation_files(path)) if path.is_dir() else path.suffix.lower() == ".json"
 
     def load(self, id: str) -> Sample:
-        if id not in self._instances.entries:
-            raise self._unknown(id)
         return self._instances.load(id, self._images)
 
 
@@ -142,7 +142,8 @@ class Instances:
 
     def load(self, file_name: str, folder: Path, rename: Mapping[str, str] | None = None) -> Sample:
         """Read one image. `rename` gives each of the file's classes another name."""
-        entry, source = self.entries[file_name], f"its record in {describe(self.path)}"
+        entry = look_up(file_name, self.entries, describe(self.path))
+        source = f"its record in {describe(self.path)}"
         photo = UprightImage.open(inside(folder, file_name))
         if entry.size == (None, None) and photo.turn is None:
             width, height = photo.image.size
@@ -155,29 +156,16 @@ class Instances:
             )
         photo.check((width, height), source)
 
-        annotations = [
-            (item, rename[name] if rename and name else name, shape)
-            for item, name, shape in entry.annotations
-        ]
-        masks: dict[str, np.ndarray] = {}
-        skipped, incomplete = [], set()
-        for item, name, shape in annotations:
-            try:
-                if name is None:
-                    raise UnghostError("its category_id is not among the categories")
-                mask = decode_mask(json.loads(shape), height, width)
-            except UnghostError as error:
-                skipped.append(Skipped(f"{item} ({file_name})", str(error)))
-                incomplete.add(name)
-            else:
-                masks.setdefault(name, np.zeros((height, width), bool))[mask] = True
-        return Sample(
-            file_name,
-            photo.image,
-            {name: photo.align(m, source) for name, m in masks.items() if name not in incomplete},
-            frozenset(name for _, name, _ in annotations if name is not None),
-            skipped=tuple(skipped),
-        )
+        def read(name: str | None, shape: str) -> np.ndarray:
+            if name is None:
+                raise UnghostError(UNKNOWN_CATEGORY)
+            return decode_mask(json.loads(shape), height, width)
+
+        instances: list[Instance] = []
+        for item, name, shape in entry.annotations:
+            label = rename[name] if rename and name else name or ""
+            instances.append((label, f"{item} ({file_name})", source, partial(read, name, shape)))
+        return photo.sample(file_name, instances)
 
     def _index_categories(self, records: list[dict[str, Any]]) -> dict[str, str]:
         names: dict[str, str] = {}
@@ -221,16 +209,8 @@ class Instances:
 
 
 def read_json(path: Path) -> Any:
-    """Parse a JSON file of any size. One that is too large for `read_text` must be strict JSON."""
-    with open_file(path) as stream:
-        if os.fstat(stream.fileno()).st_size <= MAX_TEXT_BYTES:
-            return parse_json(read_text(path), describe(path))
-        try:
-            return json.load(stream, object_pairs_hook=merged)
-        except (ValueError, RecursionError) as error:
-            raise UnghostError(
-                f"{describe(path)} is not valid JSON ({error}); download or export it again."
-            ) from None
+    """Parse a JSON file of any size."""
+    return parse_json(read_text(path, limit=path.stat().st_size), describe(path))
 
 
 def _key(value: Any) -> str:

@@ -1,14 +1,19 @@
 """A plain folder of images/ and masks/."""
 
 import unicodedata
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets.base import Dataset, Sample, Skipped, is_background
-from unghost.data.datasets.masks import UprightImage, indexed_sample, read_binary, read_class_list
-from unghost.data.files import describe, scan
+from unghost.data.datasets.base import Dataset, Sample, Skipped, is_background, look_up
+from unghost.data.datasets.masks import (
+    Instance,
+    UprightImage,
+    indexed_sample,
+    read_binary,
+    read_class_list,
+)
+from unghost.data.files import describe, existing_folder, scan
 from unghost.data.images import image_suffixes
 from unghost.data.words import read_words
 
@@ -27,12 +32,7 @@ class Folder(Dataset):
     def __init__(self, path: Path, images: Path | None = None) -> None:
         self.name = path.name
         skipped: list[Skipped] = []
-        images = images or path / "images"
-        if not images.is_dir():
-            raise UnghostError(
-                f"{describe(images)} is not a folder; pass the folder of the images."
-            )
-        self._images = _pictures(images, "", skipped)
+        self._images = _pictures(images or existing_folder(path / "images"), "", skipped)
         masks = _pictures(path / "masks", "masks/", skipped)
         stems: dict[str, list[str]] = {}
         for id in self._images:
@@ -72,25 +72,15 @@ class Folder(Dataset):
         return (path / "masks").is_dir()
 
     def load(self, id: str) -> Sample:
-        if id not in self._labels:
-            raise self._unknown(id)
+        labels = look_up(id, self._labels, self.name)
         if self._values:
-            return indexed_sample(id, self._images[id], self._labels[id][0][1], self._values)
-        photo = UprightImage.open(self._images[id])
-        labels = [(name, file) for name, file in self._labels[id] if not is_background(name)]
-        masks: dict[str, np.ndarray] = {}
-        skipped, incomplete = [], set()
-        for name, file in labels:
-            try:
-                mask = read_binary(file)
-            except UnghostError as error:
-                skipped.append(Skipped(f"{id}, mask of {name}", str(error)))
-                incomplete.add(name)
-            else:
-                masks[name] = masks.get(name, False) | photo.align(mask, describe(file))
-        masks = {name: mask for name, mask in masks.items() if name not in incomplete}
-        present = frozenset(name for name, _ in labels)
-        return Sample(id, photo.image, masks, present, skipped=tuple(skipped))
+            return indexed_sample(id, self._images[id], labels[0][1], self._values)
+        instances: list[Instance] = [
+            (name, f"{id}, mask of {name}", describe(file), partial(read_binary, file))
+            for name, file in labels
+            if not is_background(name)
+        ]
+        return UprightImage.open(self._images[id]).sample(id, instances)
 
 
 def _stem(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unghost._utils.errors import UnghostError, import_extra
-from unghost.data.datasets.base import Dataset, Sample, Skipped
+from unghost.data.datasets.base import Dataset, Sample, Skipped, look_up
 from unghost.data.files import describe
 from unghost.data.images import load_image
 from unghost.data.wordnet import NOUN_ID
@@ -50,8 +50,7 @@ class ImageNetSeg(Dataset):
         return (path / _FILE).is_file() if path.is_dir() else path.suffix.lower() == ".mat"
 
     def load(self, id: str) -> Sample:
-        if id not in self._targets:
-            raise self._unknown(id)
+        target = look_up(id, self._targets, self.name)
         with self._open(f"image {id} or its mask cannot be read") as file:
             image = load_image(file[file["value/img"][()].ravel()[int(id)]][()].T)
             cell = file[file["value/gt"][()].ravel()[int(id)]][()].ravel()
@@ -61,13 +60,8 @@ class ImageNetSeg(Dataset):
                 f"{describe(self._path)}: image {id} is {image.width} x {image.height}, but its "
                 f"mask is {' x '.join(map(str, mask.shape[::-1]))}; download the file again."
             )
-        unused = tuple(
-            Skipped(
-                f"{self._path.name}, image {id}, mask {number}", "the benchmark uses only the first"
-            )
-            for number in range(2, len(cell) + 1)
-        )
-        target = self._targets[id]
+        item, reason = f"{self._path.name}, image {id}, mask", "the benchmark uses only the first"
+        unused = tuple(Skipped(f"{item} {number}", reason) for number in range(2, len(cell) + 1))
         return Sample(id, image, {target: mask}, frozenset([target]), skipped=unused)
 
     @contextmanager

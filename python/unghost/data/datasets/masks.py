@@ -1,7 +1,7 @@
 """Masks kept as PNG files, binary or indexed, and lining masks up with a turned photo."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets.base import Sample, is_background
+from unghost.data.datasets.base import Sample, Skipped, is_background
 from unghost.data.files import describe, open_file
 from unghost.data.images import check_size, decoding, load_image, upright_turn
 from unghost.data.text import read_text
@@ -17,7 +17,11 @@ from unghost.data.text import read_text
 _IGNORED = 255
 _NUMBERED = re.compile(r"(\d{1,5})(?:\s*[,;:=]\s*|[.)]?\s+)(\S.*)")
 _COMMENT = re.compile(r"^\s*#.*|\s#\s.*")
+_SIDEWAYS = [Image.Transpose[n] for n in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")]
 _HOW = "write a value and a name on every line, as in '1 cat'"
+
+Instance = tuple[str, str, str, Callable[[], np.ndarray]]
+"""A mask's class, its name when skipped, its name in errors, and the function that reads it."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,13 @@ class UprightImage:
         Some labelling tools obey the EXIF tag and some do not, and only the size tells which.
         """
         width, height = self.image.size
-        if size != (width, height) and not (self._sideways and size == (height, width)):
+        sideways = self.turn in _SIDEWAYS
+        if size != (width, height) and not (sideways and size == (height, width)):
             raise UnghostError(
                 f"{describe(self.path)} is {width} x {height}, but {source} is for "
                 f"{size[0]} x {size[1]}; use the image at the size at which it was labelled."
             )
-        if self.turn is not None and (width == height or not self._sideways):
+        if self.turn is not None and (width == height or not sideways):
             raise UnghostError(
                 f"{describe(self.path)} has an EXIF orientation that keeps its size, so {source} "
                 "could be for either way up; save it without the tag, as it was labelled."
@@ -62,14 +67,21 @@ class UprightImage:
             return mask
         return np.array(Image.fromarray(mask).transpose(self.turn))
 
-    @property
-    def _sideways(self) -> bool:
-        return self.turn in (
-            Image.Transpose.ROTATE_90,
-            Image.Transpose.ROTATE_270,
-            Image.Transpose.TRANSPOSE,
-            Image.Transpose.TRANSVERSE,
-        )
+    def sample(self, id: str, instances: list[Instance]) -> Sample:
+        """Unite each class's masks. One that cannot be read costs its class, and no more."""
+        masks: dict[str, np.ndarray] = {}
+        skipped, incomplete = [], set()
+        for name, item, source, read in instances:
+            try:
+                mask = read()
+            except UnghostError as error:
+                skipped.append(Skipped(item, str(error)))
+                incomplete.add(name)
+            else:
+                masks[name] = masks.get(name, False) | self.align(mask, source)
+        masks = {name: mask for name, mask in masks.items() if name not in incomplete}
+        present = frozenset(name for name, *_ in instances if name)
+        return Sample(id, self.image, masks, present, skipped=tuple(skipped))
 
 
 def read_binary(path: Path) -> np.ndarray:
@@ -77,7 +89,8 @@ def read_binary(path: Path) -> np.ndarray:
     image = _open(path)
     if image.has_transparency_data or image.mode in ("P", "RGB"):
         colours = np.asarray(image.convert("RGBA"))
-        values = colours[..., 3] if colours[..., 3].min() < 255 else _packed(colours)
+        alpha, packed = colours[..., 3], colours.view("<u4")[..., 0] & 0xFFFFFF
+        values = alpha if alpha.min() < 255 else packed
     else:
         values = np.asarray(image)
     mask = values != 0
@@ -122,10 +135,6 @@ def _open(path: Path) -> Image.Image:
         check_size(*image.size, describe(path))
         image.load()
         return image
-
-
-def _packed(colours: np.ndarray) -> np.ndarray:
-    return colours[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32)
 
 
 def read_class_list(path: Path) -> dict[int, str]:

@@ -1,13 +1,12 @@
 """PartImageNet++: one COCO-style file of parts for each ImageNet class."""
 
-import warnings
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
-from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding
+from unghost._utils.errors import UnghostError
+from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, look_up
 from unghost.data.datasets.coco import Instances, read_json
-from unghost.data.files import describe
+from unghost.data.files import describe, warn
 from unghost.data.labels import readable
 from unghost.data.wordnet import NOUN_ID
 
@@ -20,7 +19,9 @@ class PartImageNet(Dataset):
     def __init__(self, path: Path, images: Path | None = None) -> None:
         files = _files(path)
         root = files[0].parent.parent if files[0].parent.name == "json" else files[0].parent
-        objects, discarded = _object_names(root, files), _discarded(root)
+        objects = _object_names(root, files)
+        records = _records(root / "discarded_data.json", "file_name")
+        discarded = {PurePosixPath(record["file_name"].strip()).name for record in records}
         shared = Counter(name.lower() for name in objects.values())
         self._sources: dict[str, Path] = {}
         self._names: dict[Path, dict[str, str]] = {}
@@ -62,9 +63,7 @@ class PartImageNet(Dataset):
         return bool(_files(path))
 
     def load(self, id: str) -> Sample:
-        if id not in self._sources:
-            raise self._unknown(id)
-        file, instances = self._sources[id], self._current
+        file, instances = look_up(id, self._sources, self.name), self._current
         if instances is None or instances.path != file:
             instances = self._current = Instances(file)
         return instances.load(id, self._images, self._names[file])
@@ -82,33 +81,19 @@ def _part_name(whole: str, part: str) -> str:
 
 def _object_names(root: Path, files: list[Path]) -> dict[str, str]:
     """Name each WordNet id as category_name.json does, or else as WordNet does."""
-    table, names = root / "category_name.json", {}
-    if table.is_file():
-        names = {
-            Path(record["file name"]).stem: record["object name"].split(",")[0].strip()
-            for record in _records(table, "file name", "object name")
-        }
+    records = _records(root / "category_name.json", "file name", "object name")
+    names = {Path(r["file name"]).stem: r["object name"].split(",")[0].strip() for r in records}
     return {file.stem: readable(names.get(file.stem) or file.stem) for file in files}
 
 
-def _discarded(root: Path) -> set[str]:
-    table = root / "discarded_data.json"
-    records = _records(table, "file_name") if table.is_file() else []
-    return {PurePosixPath(record["file_name"].strip()).name for record in records}
-
-
 def _records(path: Path, *keys: str) -> list[dict[str, str]]:
-    document = read_json(path)
+    document = read_json(path) if path.is_file() else []
     records = [
         record
         for record in (document if isinstance(document, list) else [])
         if isinstance(record, dict) and all(isinstance(record.get(key), str) for key in keys)
     ]
     if not isinstance(document, list) or len(records) < len(document):
-        warnings.warn(
-            f"{describe(path)} should list records with {' and '.join(map(repr, keys))}; "
-            "whatever else it holds is not used.",
-            UnghostWarning,
-            stacklevel=2,
-        )
+        wanted = " and ".join(map(repr, keys))
+        warn(f"{describe(path)} should list records with {wanted}; the rest of it is not used.")
     return records

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, inside
+from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, inside, look_up
 from unghost.data.datasets.masks import indexed_sample
 from unghost.data.files import describe
 from unghost.data.text import read_text
@@ -44,20 +44,17 @@ class Voc(Dataset):
             for id, count in counts.items()
             if count > 1
         )
-        self._known = frozenset(counts)
+        self._files = {id: f"{id}.jpg" for id in counts}
         self._masks = root / "SegmentationClass"
-        self._images = folder_holding(
-            tuple(f"{id}.jpg" for id in counts), [images or root / "JPEGImages"]
-        )
+        self._images = folder_holding(tuple(self._files.values()), [images or root / "JPEGImages"])
 
     @staticmethod
     def matches(path: Path) -> bool:
         return bool(_roots(path))
 
     def load(self, id: str) -> Sample:
-        if id not in self._known:
-            raise self._unknown(id)
-        image, mask = inside(self._images, f"{id}.jpg"), inside(self._masks, f"{id}.png")
+        image = inside(self._images, look_up(id, self._files, self.name))
+        mask = inside(self._masks, f"{id}.png")
         return indexed_sample(id, image, mask, dict(enumerate(_CLASSES, 1)))
 
 

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import IO, TypeAlias
 
 from PIL import Image
@@ -15,9 +15,8 @@ from unghost._utils.errors import UnghostError
 from unghost.data.datasets import Skipped
 from unghost.data.files import on_disk
 from unghost.data.images import ImageLike, decode, load_image
-from unghost.data.sources.base import Item, Source
+from unghost.data.sources.items import Item, Reader, is_compressed, readers
 from unghost.data.sources.opening import PathLike, names_one_image, open_several, open_source
-from unghost.data.sources.reading import Reader, is_compressed, readers
 
 ImagesLike: TypeAlias = PathLike | Iterable[ImageLike]
 
@@ -43,10 +42,10 @@ class Images:
     def __init__(
         self, root: str, entries: Sequence[Item | NamedImage], skipped: list[Skipped]
     ) -> None:
-        self.skipped = skipped
-        self._root, self._entries = root, entries
+        self.skipped, self._root, self._entries = skipped, root, entries
         self._items = [entry for entry in entries if isinstance(entry, Item)]
-        self._shelf = _Shelf(root, self._items)
+        self._lock = threading.Lock()
+        self._copies: dict[Item, tuple[int, int] | UnghostError] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -55,7 +54,7 @@ class Images:
         entry = self._entries[index]
         if isinstance(entry, NamedImage):
             return entry
-        return self._named(entry, partial(self._shelf.read, entry))
+        return self._named(entry, partial(self._read, entry))
 
     def __iter__(self) -> Iterator[NamedImage]:
         reads = readers(self._root, self._items)
@@ -64,8 +63,32 @@ class Images:
 
     def _named(self, item: Item, read: Reader) -> NamedImage:
         path = None if item.span else on_disk(self._root, item.file)
-        load = partial(_load, read, path or item.id)
-        return NamedImage(item.id, load, path, item.prompts, item.labels)
+        name = path or item.id
+        return NamedImage(item.id, lambda: decode(read(), name), path, item.prompts, item.labels)
+
+    def _read(self, item: Item) -> bytes:
+        if item.span is None or not is_compressed(os.path.join(self._root, item.file)):
+            return next(readers(self._root, [item]))()
+        # A compressed tar cannot be entered midway, so on first use its images are copied out.
+        with self._lock:
+            if item not in self._copies:
+                members = [each for each in self._items if each.file == item.file]
+                for member, read in zip(members, readers(self._root, members), strict=True):
+                    try:
+                        offset = self._scratch.seek(0, os.SEEK_END)
+                        self._copies[member] = offset, self._scratch.write(read())
+                    except UnghostError as error:
+                        self._copies[member] = error
+            if isinstance(copy := self._copies[item], UnghostError):
+                raise copy
+            self._scratch.seek(copy[0])
+            return self._scratch.read(copy[1])
+
+    @cached_property
+    def _scratch(self) -> IO[bytes]:
+        scratch = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as self
+        weakref.finalize(self, scratch.close)
+        return scratch
 
 
 def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Images:
@@ -74,7 +97,8 @@ def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Im
     A list gives an image for each of its images and image files, in order, with any repeats.
     """
     if isinstance(images, str | os.PathLike):
-        return _images_of(open_source(images, image_root=image_root))
+        source = open_source(images, image_root=image_root)
+        return Images(source.root, source.items, source.skipped)
     is_one_image = isinstance(images, bytes) or getattr(images, "ndim", 4) < 4
     if is_one_image or not isinstance(images, Iterable):
         raise UnghostError("images must be a folder, a glob, a manifest, or a list of images.")
@@ -82,7 +106,8 @@ def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Im
         raise UnghostError("There are no images: give a folder, or a list of images or paths.")
     first = given[0]
     if len(given) == 1 and isinstance(first, str | os.PathLike) and not names_one_image(first):
-        return _images_of(open_source([first], image_root=image_root))
+        source = open_source([first], image_root=image_root)
+        return Images(source.root, source.items, source.skipped)
     if image_root is not None:
         raise UnghostError(
             "Only a manifest or a COCO file has a use for a folder of images "
@@ -105,47 +130,3 @@ def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Im
         cause = "".join(f" ({each.item}: {each.reason})" for each in skipped[:1])
         raise UnghostError(f"The paths give no images{cause}; pass image files, folders or tars.")
     return Images(os.getcwd(), entries, skipped)
-
-
-def _images_of(source: Source) -> Images:
-    return Images(source.root, source.items, source.skipped)
-
-
-def _load(read: Reader, name: str) -> Image.Image:
-    return decode(read(), name)
-
-
-class _Shelf:
-    """Reads items in any order.
-
-    A compressed tar cannot be entered midway, so on first use its images go to a scratch file.
-    """
-
-    def __init__(self, root: str, items: list[Item]) -> None:
-        self._root, self._items = root, items
-        self._lock = threading.Lock()
-        self._scratch: IO[bytes] | None = None
-        self._copies: dict[Item, tuple[int, int] | UnghostError] = {}
-
-    def read(self, item: Item) -> bytes:
-        if item.span is None or not is_compressed(os.path.join(self._root, item.file)):
-            (read,) = readers(self._root, [item])
-            return read()
-        with self._lock:
-            if self._scratch is None:
-                self._scratch = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as self
-                weakref.finalize(self, self._scratch.close)
-            if item not in self._copies:
-                self._copy(item.file, self._scratch)
-            if isinstance(copy := self._copies[item], UnghostError):
-                raise copy
-            self._scratch.seek(copy[0])
-            return self._scratch.read(copy[1])
-
-    def _copy(self, tar: str, scratch: IO[bytes]) -> None:
-        members = [item for item in self._items if item.file == tar]
-        for member, read in zip(members, readers(self._root, members), strict=True):
-            try:
-                self._copies[member] = scratch.seek(0, os.SEEK_END), scratch.write(read())
-            except UnghostError as error:
-                self._copies[member] = error

@@ -1,23 +1,20 @@
 """Images with one main label each, from any source that has labels."""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
 from unghost._utils.checks import fraction
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets import Dataset, Skipped, open_dataset
+from unghost.data.datasets import Dataset, Skipped, detect, open_dataset
+from unghost.data.datasets.base import look_up
 from unghost.data.datasets.coco import annotation_files
-from unghost.data.datasets.folder import Folder
-from unghost.data.datasets.imagenet_seg import ImageNetSeg
-from unghost.data.datasets.partimagenet import PartImageNet
-from unghost.data.datasets.voc import Voc
-from unghost.data.files import describe, existing_path, open_file, unreadable
-from unghost.data.sources.base import Source
+from unghost.data.files import describe, existing_path, open_file, reading
 from unghost.data.sources.images import Images
+from unghost.data.sources.items import Source
 from unghost.data.sources.manifest import MANIFEST_SUFFIXES
 from unghost.data.sources.opening import PathLike, is_pattern, labelled_by_folder, open_source
 
@@ -25,17 +22,16 @@ _HELD_OUT = ("val", "valid", "validation", "test")  # in order of preference
 _SPLITS = {*_HELD_OUT, "train", "training"}
 
 
-class Labelled(ABC):
+@dataclass(frozen=True)
+class Labelled:
     """Images with one main label each, spelt as the dataset spells it."""
 
     name: str
     classes: tuple[str, ...]
     ids: Sequence[str]
     skipped: list[Skipped]
-
-    @abstractmethod
-    def load(self, id: str) -> tuple[Image.Image, str | None]:
-        """The image, and its label if it has a main subject."""
+    load: Callable[[str], tuple[Image.Image, str | None]]
+    """From an id to the image, and its label if it has a main subject."""
 
 
 def open_labelled(
@@ -51,19 +47,17 @@ def open_labelled(
     In a manifest, an image with several labels has no main one.
     """
     least_share = fraction(least_share, "least_share")
-    try:
+    with reading(path):
         if is_pattern(os.path.expanduser(path)) or _is_manifest(location := existing_path(path)):
             return _open_listed(os.fspath(path), images, split)
         if not location.is_dir() or _has_masks(location, images is not None):
-            return _LargestMask(open_dataset(path, images=images, split=split), least_share)
+            return _by_largest_mask(open_dataset(path, images=images, split=split), least_share)
         if images is not None:
             raise UnghostError(
                 f"{describe(path)} holds no annotations, and class folders have no use for "
                 "images; leave it out."
             )
         return _open_class_folders(location, split)
-    except OSError as error:
-        raise unreadable(error, path) from error
 
 
 def _is_manifest(path: Path) -> bool:
@@ -79,7 +73,7 @@ def _open_listed(path: str, images: PathLike | None, split: str | None) -> Label
     source = open_source(path, image_root=images, folder_labels=is_glob)
     if not source.classes:
         raise UnghostError(f"{describe(path)} has no labels; add a column called 'label'.")
-    return _Listed(Path(source.root if is_glob else path).name, source, "it has no label")
+    return _by_only_label(Path(source.root if is_glob else path).name, source, "it has no label")
 
 
 def _open_class_folders(path: Path, split: str | None) -> Labelled:
@@ -94,16 +88,15 @@ def _open_class_folders(path: Path, split: str | None) -> Labelled:
             "class, or pass a manifest with labels or a dataset with masks, such as COCO."
         )
     name = path.name if split is None else f"{path.name}/{split}"
-    return _Listed(name, source, "it is in no class folder")
+    return _by_only_label(name, source, "it is in no class folder")
 
 
 def _has_masks(folder: Path, images_elsewhere: bool) -> bool:
-    if any(reader.matches(folder) for reader in (ImageNetSeg, PartImageNet, Voc)):
-        return True
+    format = detect(folder)
     # Without images/ beside it, masks/ is a class like any other.
-    if Folder.matches(folder) and (images_elsewhere or (folder / "images").is_dir()):
+    if format == "folder" and (images_elsewhere or (folder / "images").is_dir()):
         return True
-    return any(map(_is_coco, annotation_files(folder)))
+    return format not in (None, "folder", "coco") or any(map(_is_coco, annotation_files(folder)))
 
 
 def _is_coco(file: Path) -> bool:
@@ -119,36 +112,26 @@ def _has_annotations(file: Path) -> bool:
         return b'"annotations"' in stream.read().replace(b"\0", b"")
 
 
-class _LargestMask(Labelled):
-    def __init__(self, dataset: Dataset, least_share: float) -> None:
-        self._dataset, self._least_share = dataset, least_share
-        self.name, self.classes, self.ids = dataset.name, dataset.classes, dataset.ids
-        self.skipped = list(dataset.skipped)
-
-    def load(self, id: str) -> tuple[Image.Image, str | None]:
-        sample = self._dataset.load(id)
+def _by_largest_mask(dataset: Dataset, least_share: float) -> Labelled:
+    def load(id: str) -> tuple[Image.Image, str | None]:
+        sample = dataset.load(id)
         shares = {name: float(mask.mean()) for name, mask in sorted(sample.masks.items())}
-        label = max(shares, key=shares.__getitem__, default=None)
-        if label is None or shares[label] == 0 or shares[label] < self._least_share:
-            return sample.image, None
-        return sample.image, label
+        large = (name for name, share in shares.items() if share > 0 and share >= least_share)
+        return sample.image, max(large, key=shares.__getitem__, default=None)
+
+    return Labelled(dataset.name, dataset.classes, dataset.ids, list(dataset.skipped), load)
 
 
-class _Listed(Labelled):
-    def __init__(self, name: str, source: Source, why_unlabelled: str) -> None:
-        items = [item for item in source.items if item.labels is not None]
-        self._images = Images(source.root, items, source.skipped)
-        self._positions = {item.id: position for position, item in enumerate(items)}
-        self.name, self.classes, self.ids = name, source.classes, tuple(sorted(self._positions))
-        unlabelled = (item for item in source.items if item.labels is None)
-        self.skipped = [*(Skipped(item.id, why_unlabelled) for item in unlabelled), *source.skipped]
+def _by_only_label(name: str, source: Source, why_unlabelled: str) -> Labelled:
+    images = Images(source.root, source.items, [])
+    positions = {item.id: i for i, item in enumerate(source.items) if item.labels is not None}
+    unlabelled = [Skipped(item.id, why_unlabelled) for item in source.items if item.labels is None]
 
-    def load(self, id: str) -> tuple[Image.Image, str | None]:
-        if id not in self._positions:
-            raise UnghostError(f"{self.name} has no image {id!r}; pass one of its ids.")
-        image = self._images[self._positions[id]]
-        labels = image.labels or ()
-        return image.load(), labels[0] if len(labels) == 1 else None
+    def load(id: str) -> tuple[Image.Image, str | None]:
+        image = images[look_up(id, positions, name)]
+        return image.load(), image.labels[0] if image.labels and len(image.labels) == 1 else None
+
+    return Labelled(name, source.classes, sorted(positions), unlabelled + source.skipped, load)
 
 
 def _folders(folder: Path) -> list[str]:

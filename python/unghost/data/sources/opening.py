@@ -14,11 +14,18 @@ from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data.datasets.base import Skipped
-from unghost.data.files import describe, existing_path, scan, suffix_of
+from unghost.data.files import describe, existing_folder, existing_path, scan, suffix_of
 from unghost.data.images import image_suffixes
-from unghost.data.sources.base import Item, Source, distinct_labels, escaped, tidy
+from unghost.data.sources.items import (
+    Item,
+    Source,
+    distinct_labels,
+    escaped,
+    is_tar,
+    list_tar,
+    tidy,
+)
 from unghost.data.sources.manifest import MANIFEST_SUFFIXES, open_manifest
-from unghost.data.sources.reading import is_tar, list_tar
 
 PathLike = str | os.PathLike[str]
 _UNREAD_IMAGES = ".heic .heif .avif .jxl .svg .dcm .exr .dng .cr2 .cr3 .nef .arw .raf .orf .rw2"
@@ -28,16 +35,7 @@ _DOUBTFUL = {
     **dict.fromkeys((".zip", ".7z", ".rar", ".zst"), "it is an archive; unpack it, or use tar"),
     "": "it has no suffix; if it is an image, give it one or list it in a manifest",
 }
-_NOTES = {
-    "readme",
-    "license",
-    "licence",
-    "copying",
-    "makefile",
-    "md5sums",
-    "sha256sums",
-    "_success",
-}
+_NOTES = re.compile("readme|licen[cs]e|copying|makefile|(md5|sha256)sums|_success", re.IGNORECASE)
 _MAX_EXPANSIONS = 1_000_000
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{[^/]*(,|\.\.)[^/]*\}")
@@ -77,7 +75,8 @@ def open_source(
             "or a glob in quotes, or leave out folder_labels (--folder-labels)."
         )
     if is_manifest:
-        source = open_manifest(first, None if image_root is None else _folder(image_root))
+        root = None if image_root is None else str(existing_folder(image_root))
+        source = open_manifest(first, root)
     elif is_tree or alone:
         source = _open_one(first)
     else:
@@ -100,13 +99,8 @@ def open_source(
 def names_one_image(path: PathLike) -> bool:
     """Tell an image's path, which need not exist, from one that may stand for many."""
     name = _path(path)
-    many = (
-        os.path.isdir(name)
-        or is_tar(name)
-        or suffix_of(name) in MANIFEST_SUFFIXES
-        or is_pattern(name)
-    )
-    return is_url(name) or not many
+    is_list = is_tar(name) or suffix_of(name) in MANIFEST_SUFFIXES
+    return is_url(name) or not (is_list or os.path.isdir(name) or is_pattern(name))
 
 
 def _path(path: object) -> str:
@@ -122,16 +116,10 @@ def _path(path: object) -> str:
     return tidy(name + "**" if name.endswith("/") and is_pattern(name) else name)  # folders only
 
 
-def _folder(path: PathLike) -> str:
-    if not (folder := existing_path(path)).is_dir():
-        raise UnghostError(f"{describe(path)} is a file; pass the folder of the images.")
-    return str(folder)
-
-
 def _open_one(path: str) -> Source:
     if is_pattern(path):
         folder, pattern = _split_pattern(path)
-        listing = _Listing(_folder(folder or "."))
+        listing = _Listing(existing_folder(folder or "."))
         listing.add_pattern("", pattern)
     else:
         folder, name = (path, ".") if os.path.isdir(path) else os.path.split(path)
@@ -144,13 +132,13 @@ def open_several(paths: Iterable[PathLike]) -> Source:
     """List images, tars, folders and globs, each under its name as given."""
     listing = _Listing(".")
     for path in map(_path, paths):
-        before = len(listing)
+        before = len(listing.items)
         if suffix_of(path) in MANIFEST_SUFFIXES and not os.path.isdir(path):
             reason = "it is not an image; if it is a manifest, pass it alone"
             listing.skipped.append(Skipped(escaped(path), reason))
         elif is_pattern(path) and not is_url(path):
             listing.add_pattern(*_split_pattern(path))
-            if len(listing) == before:
+            if len(listing.items) == before:
                 listing.skipped.append(Skipped(escaped(path), "it matches no further image"))
         else:
             listing.add_path(path)
@@ -171,32 +159,27 @@ def labelled_by_folder(source: Source) -> Source:
 class _Listing:
     """Images by their path from `root`. One that is added twice is listed once."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: PathLike) -> None:
         self.root = os.path.abspath(root)
         self.skipped: list[Skipped] = []
-        self._items: dict[str, Item] = {}
+        self.items: dict[str, Item] = {}
         self._suffixes = image_suffixes()
 
-    def __len__(self) -> int:
-        return len(self._items)
-
     def source(self) -> Source:
-        return Source(self.root, list(self._items.values()), (), list(dict.fromkeys(self.skipped)))
+        return Source(self.root, list(self.items.values()), (), list(dict.fromkeys(self.skipped)))
 
     def add_path(self, name: str) -> None:
         """Add what the user named: a file is taken for an image, whatever its suffix."""
         if self._is_folder(name):
             for file in self._scan(name):
                 self._add_found(file)
-        elif is_tar(name):
-            self._add_tar(name)
         else:
-            self._add_image(name)
+            self._add_file(name)
 
     def add_pattern(self, folder: str, pattern: str) -> None:
         """Add what matches in `folder`, which is empty or ends in a slash."""
         for expanded in _expand_braces(pattern):
-            if not _has_wildcard(expanded):
+            if not _WILDCARD.search(expanded):
                 self.add_path(tidy(folder + expanded))
                 continue
             for file in self._matching(folder, expanded):
@@ -229,10 +212,8 @@ class _Listing:
         self.skipped.append(Skipped(escaped(name), reason))
 
     def _add_found(self, name: str) -> None:
-        if is_tar(name):
-            self._add_tar(name)
-        elif self._is_image(name):
-            self._add_image(name)
+        if is_tar(name) or self._is_image(name):
+            self._add_file(name)
 
     def _is_image(self, name: str) -> bool:
         """Judge by the suffix, and report a file that is left out in doubt."""
@@ -241,26 +222,20 @@ class _Listing:
             return True
         if is_tar(name):
             self.skipped.append(Skipped(escaped(name), "it is a tar in a tar; unpack the outer"))
-        elif suffix in _DOUBTFUL and name.rpartition("/")[2].lower() not in _NOTES:
+        elif suffix in _DOUBTFUL and not _NOTES.fullmatch(name.rpartition("/")[2]):
             self.skipped.append(Skipped(escaped(name), _DOUBTFUL[suffix]))
         return False
 
-    def _add_image(self, name: str) -> None:
-        id = escaped(name)
-        self._items[id] = Item(id, name)
-
-    def _add_tar(self, name: str) -> None:
-        for item in list_tar(self.root, name, self._is_image, self.skipped):
-            self._items[item.id] = item
-
-
-def _has_wildcard(path: str) -> bool:
-    return _WILDCARD.search(path) is not None
+    def _add_file(self, name: str) -> None:
+        found = [Item(escaped(name), name)]
+        if is_tar(name):
+            found = list_tar(self.root, name, self._is_image, self.skipped)
+        self.items.update((item.id, item) for item in found)
 
 
 def is_pattern(path: str) -> bool:
     """A path that exists is never one, whatever its name holds."""
-    return bool(_has_wildcard(path) or _BRACES.search(path)) and not os.path.lexists(path)
+    return bool(_WILDCARD.search(path) or _BRACES.search(path)) and not os.path.lexists(path)
 
 
 def _split_pattern(pattern: str) -> tuple[str, str]:

@@ -1,22 +1,25 @@
-"""The encoded bytes of image files and of the members of tars. Nothing is extracted."""
+"""What a source lists, and the bytes of each item, from a file or a tar. Nothing is extracted."""
 
 import bz2
 import gzip
+import io
 import lzma
 import os
+import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from pathlib import PurePosixPath
 from typing import IO, Any, NoReturn, Self
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data.datasets.base import Skipped
-from unghost.data.files import describe, on_disk, open_file, unreadable
-from unghost.data.sources.base import Item, escaped, tidy
+from unghost.data.files import describe, on_disk, open_file, reading
 
 MAX_IMAGE_BYTES = 512 * 2**20
 
@@ -24,6 +27,56 @@ Reader = Callable[[], bytes]
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _DAMAGE = (tarfile.TarError, OSError, EOFError, ValueError, zlib.error, lzma.LZMAError)
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ\0": lzma}
+# A backslash that would read as an escape is escaped too, so that two names never share an id.
+_UNWRITABLE = re.compile(r"[\ud800-\udfff]|\\(?=[xu])")
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One image, not yet read."""
+
+    id: str
+    """Unique, valid UTF-8, and the same when images are added or the dataset is moved."""
+    file: str
+    """Relative to `Source.root`, or absolute. As `os.fsdecode` gives it, so not always UTF-8."""
+    span: tuple[int, int] | None = None
+    """The offset and size of a tar member, counted after decompression."""
+    prompts: tuple[str, ...] = ()
+    """This image's own, from a manifest."""
+    labels: tuple[str, ...] | None = None
+    """What is known to be in it. None if it is unlabelled."""
+
+
+@dataclass(frozen=True)
+class Source:
+    root: str
+    """An absolute folder."""
+    items: list[Item]
+    """In a stable order."""
+    classes: tuple[str, ...]
+    """COCO's categories, or the distinct labels."""
+    skipped: list[Skipped]
+    """Problems found while listing."""
+
+
+def escaped(name: str) -> str:
+    r"""Return a name as valid UTF-8, with ``\xNN`` for each byte that is not."""
+    return name if name.isascii() and "\\" not in name else _UNWRITABLE.sub(_escape, name)
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code & 0xFF:02x}" if code < 0x80 or 0xDC80 <= code <= 0xDCFF else f"\\u{code:x}"
+
+
+def tidy(path: str) -> str:
+    """Drop ``./`` and doubled slashes. ``..`` stays: after a link, it does not cancel a folder."""
+    is_tidy = "./" not in path and "//" not in path and not path.endswith(("/", "/."))
+    return path if is_tidy else str(PurePosixPath(path))  # which is slow for a million paths
+
+
+def distinct_labels(items: list[Item]) -> tuple[str, ...]:
+    return tuple(sorted({label for item in items for label in item.labels or ()}))
 
 
 def readers(root: str, items: Iterable[Item]) -> Iterator[Reader]:
@@ -35,68 +88,57 @@ def readers(root: str, items: Iterable[Item]) -> Iterator[Reader]:
     for (file, is_file), group in groupby(items, lambda item: (item.file, item.span is None)):
         if is_file:
             yield from (partial(_read_file, root, file) for _ in group)
+        elif is_compressed(path := os.path.join(root, file)):
+            yield from _in_one_pass(path, group)
         else:
-            yield from _member_readers(os.path.join(root, file), group)
+            yield from (partial(_read_plain_member, path, item) for item in group)
 
 
 def _read_file(root: str, file: str) -> bytes:
     path = file if is_url(file) else on_disk(root, file)
-    try:
-        with open_file(path, regular=True) as stream:
-            _check_size(os.fstat(stream.fileno()).st_size, path)
-            return stream.read()
-    except OSError as error:
-        raise unreadable(error, path) from error
-
-
-def _member_readers(path: str, items: Iterable[Item]) -> Iterator[Reader]:
-    if is_compressed(path):
-        with _open_tar(path) as (stream, _):
-            yield from _in_one_pass(stream, items)
-    else:
-        yield from (partial(_read_plain_member, path, item) for item in items)
+    with reading(path), open_file(path, regular=True) as stream:
+        _check_size(os.fstat(stream.fileno()).st_size, path)
+        return stream.read()
 
 
 def is_compressed(tar: str) -> bool:
     try:
-        with _open_tar(tar) as (_, compressed):
-            return compressed
-    except (UnghostError, *_DAMAGE):
+        with _open_tar(tar) as stream:
+            return not isinstance(stream, io.BufferedReader)
+    except _DAMAGE:
         return False  # each reader meets the error again, and reports it
 
 
-def _in_one_pass(stream: IO[bytes], items: Iterable[Item]) -> Iterator[Reader]:
-    damage = None
-    for item in items:
-        # Nothing after damage can be decompressed.
-        if damage is None:
+def _in_one_pass(path: str, items: Iterable[Item]) -> Iterator[Reader]:
+    with _open_tar(path) as stream:
+        for item in items:
             try:
                 yield partial(bytes, _read_member(stream, item))
-                continue
             except UnghostError as error:
                 yield partial(_fail, str(error))
-                continue
-            except _DAMAGE as error:
-                damage = str(error)
-        yield partial(_fail, _damaged(item, damage))
+                if error.__cause__:  # nothing after damage can be decompressed
+                    stream.close()
 
 
 def _read_plain_member(path: str, item: Item) -> bytes:
     with open_file(path, regular=True) as stream:
-        try:
-            return _read_member(stream, item)
-        except (OSError, EOFError) as error:
-            raise UnghostError(_damaged(item, str(error))) from error
+        return _read_member(stream, item)
 
 
 def _read_member(stream: IO[bytes], item: Item) -> bytes:
     assert item.span is not None
     offset, size = item.span
     _check_size(size, item.id)
-    stream.seek(offset)
-    data = stream.read(size)
-    if len(data) != size:
-        raise EOFError("it ends too soon")
+    try:
+        if stream.closed:
+            raise EOFError("the damage comes before it")
+        stream.seek(offset)
+        if len(data := stream.read(size)) != size:
+            raise EOFError("it ends too soon")
+    except _DAMAGE as error:
+        raise UnghostError(
+            f"{describe(item.id)} is in a truncated or damaged tar ({error}); copy the tar again."
+        ) from error
     return data
 
 
@@ -108,10 +150,6 @@ def _check_size(size: int, name: str) -> None:
         )
 
 
-def _damaged(item: Item, cause: str) -> str:
-    return f"{describe(item.id)} is in a truncated or damaged tar ({cause}); copy the tar again."
-
-
 def _fail(message: str) -> NoReturn:
     raise UnghostError(message)
 
@@ -121,18 +159,18 @@ def is_tar(name: str) -> bool:
 
 
 @contextmanager
-def _open_tar(path: str) -> Iterator[tuple[IO[bytes], bool]]:
-    """Yield a tar's plain bytes, and whether they are being decompressed."""
+def _open_tar(path: str) -> Iterator[IO[bytes]]:
+    """Yield a tar's plain bytes."""
     with open_file(path, regular=True) as stream:
         start = stream.read(tarfile.BLOCKSIZE)
         stream.seek(0)
         # By content: shards that are gzipped are often still called .tar.
         module = next((m for mark, m in _COMPRESSIONS.items() if start.startswith(mark)), None)
         if module is None or start[257:262] == b"ustar":
-            yield stream, False
+            yield stream
         else:
             with module.open(stream) as plain:
-                yield plain, True
+                yield plain
 
 
 def list_tar(
@@ -177,7 +215,7 @@ class _StrictMember(tarfile.TarInfo):
 
 def _members(path: str) -> Iterator[tarfile.TarInfo]:
     with (
-        _open_tar(path) as (stream, _),
+        _open_tar(path) as stream,
         tarfile.TarFile(fileobj=stream, tarinfo=_StrictMember, encoding="utf-8") as archive,
     ):
         yield from archive
