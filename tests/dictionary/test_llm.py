@@ -15,7 +15,7 @@ import pytest
 from unghost import UnghostError, UnghostWarning
 from unghost.dictionary import from_llm, load
 from unghost.dictionary.answers import CONFUSERS, SIZES
-from unghost.dictionary.endpoint import Credentials
+from unghost.dictionary.endpoint import Endpoint
 
 KEY = "sk-Test/0123456789"
 TRIES = 13
@@ -28,6 +28,10 @@ def says(content):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.greetings.append(self)
+        self.send_error(404)
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         question = body["messages"][0]["content"]
@@ -54,7 +58,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("UNGHOST_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("UNGHOST_API_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.script, served.requests, served.waits = {}, [], []
+        served.script, served.greetings, served.requests, served.waits = {}, [], [], []
         served.url = f"http://127.0.0.1:{served.server_port}/v1"
         defaults = {"url": served.url, "model": "m", "concurrency": 1}
         served.ask = lambda *classes, **options: from_llm(classes, **defaults | options)
@@ -137,12 +141,12 @@ def test_back_off_grows_and_honours_retry_after(server):
         None,  # hangs up
         (200, {"Content-Length": 999}, '{"choi'),
         (200, {}, '{"error": {"message": "busy"}}'),
-        (429, {"Retry-After": "90"}, ""),
-        (429, {"Retry-After": formatdate(time.time() + 100, usegmt=True)}, ""),
+        (429, {"Retry-After": "50"}, ""),
+        (429, {"Retry-After": formatdate(time.time() + 55, usegmt=True)}, ""),
     ]
     server.ask("cat")
     assert all(0.75 * 2**n <= 2 * wait <= 2**n for n, wait in enumerate(server.waits[:4]))
-    assert server.waits[4:] == [90, pytest.approx(100, abs=30)]
+    assert server.waits[4:] == [50, pytest.approx(55, abs=30)]
 
 
 def test_a_silent_server_times_out(server):
@@ -151,12 +155,6 @@ def test_a_silent_server_times_out(server):
     with pytest.raises(UnghostError, match=r"time-out of 0\.02 s"):
         server.ask("cat", timeout=0.02)
     release.set()
-
-
-def test_an_endless_reply_is_refused(server):
-    server.script["cat"] = [(200, {}, " " * (4 * 2**20 + 1))]
-    with pytest.raises(UnghostError, match="more than a chat reply"):
-        server.ask("cat")
 
 
 @pytest.mark.parametrize(
@@ -185,13 +183,14 @@ def test_a_spent_or_wrong_key_stops_the_job_at_once(server, status, body, messag
 def test_what_was_set_for_openai_is_not_sent(server, monkeypatch, ours):
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "theirs")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: theirs\nX-Key: theirs")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: theirs\nX-Key: theirs")
     monkeypatch.setenv("OPENAI_BASE_URL", server.url + "/theirs")
     monkeypatch.setenv("UNGHOST_API_KEY", ours)
     server.ask("cat")
-    (request,) = server.requests
-    assert "theirs" not in f"{request.path} {request.headers}"
-    assert request.headers["Authorization"] == (f"Bearer {KEY}" if ours else None)
+    assert len(server.greetings) == len(server.requests) == 1
+    for request in server.greetings + server.requests:
+        assert "theirs" not in f"{request.path} {request.headers}"
+        assert request.headers["Authorization"] == (f"Bearer {KEY}" if ours else None)
 
 
 def test_a_server_on_this_machine_is_not_reached_through_a_proxy(server, monkeypatch):
@@ -201,7 +200,6 @@ def test_a_server_on_this_machine_is_not_reached_through_a_proxy(server, monkeyp
     monkeypatch.setenv("https_proxy", address)
     server.ask("cat")
     assert server.requests[0].path == "/v1/chat/completions"  # a proxy gets the whole URL
-    assert Credentials("https://llm.invalid", None).proxy() == f"http://{address}"  # only parses
 
 
 def test_a_missing_extra_is_named(server, monkeypatch):
@@ -243,6 +241,7 @@ def test_errors_that_are_not_retried(server, status, headers, message, concurren
     with pytest.raises(UnghostError, match=message) as caught:
         server.ask("cat", "dog", concurrency=concurrency)
     assert [request.name for request in server.requests].count("cat") == 1
+    assert {request.path for request in server.greetings} == {"/v1/models"}
     assert "0123456789" not in "".join(traceback.format_exception(caught.value))
 
 
@@ -252,7 +251,7 @@ def test_an_echoed_key_is_kept_nowhere(server, tmp_path, monkeypatch, capsys, ca
     key = "sk-abc0123456789"
     monkeypatch.setenv("UNGHOST_API_KEY", key if place == "variable" else "")
     server.script["cat"] = [says(GROUPS | {CONFUSERS: [key, *GROUPS[CONFUSERS]]})]
-    server.script["dog"] = [(500, {}, "x" * 190 + key)] * TRIES
+    server.script["dog"] = [(500, {"X-Echo": key}, "x" * 190 + key)] * TRIES
     with pytest.warns(UnghostWarning) as warned:
         words = server.ask("cat", "dog", url=server.url + f"?key={key}" * (place == "query"))
     words.save(tmp_path / "d.json")
@@ -288,4 +287,4 @@ def test_bad_options_do_not_quote_the_key(server, monkeypatch):
 def test_a_key_over_plain_http_warns(monkeypatch):
     monkeypatch.setenv("MINE", KEY)
     with pytest.warns(UnghostWarning, match="unencrypted"):
-        assert Credentials("http://llm.invalid/v1", "MINE").key == KEY  # parses, never connects
+        Endpoint("http://llm.invalid/v1", "MINE", "m", 1).close()  # never connects

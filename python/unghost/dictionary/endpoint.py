@@ -1,17 +1,15 @@
 """An OpenAI-compatible server, and its key, which is kept out of all that is shown or stored."""
 
-import ipaddress
+import logging
 import os
 import re
-import threading
-import time
+import ssl
 import warnings
-from contextlib import closing
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-import httpx2
 import openai
 
 from unghost._utils.errors import UnghostError, UnghostWarning
@@ -20,69 +18,174 @@ from unghost.dictionary.answers import NoAnswerError
 
 _KEY_VARIABLE = "UNGHOST_API_KEY"
 _RETRIES = 12  # the client waits up to 8 s each time, so that these outlast a per-minute quota
-_FAILURES_IN_A_ROW = 3
-_MOST_BYTES = 4 * 2**20
-_NO_KEEP_ALIVE = httpx2.Limits(max_keepalive_connections=0)  # so nothing is left to close
-_FILTERED = re.compile(r"content[_ ](?:filter|policy)", re.IGNORECASE)
-_BAD_KEY = re.compile(r"api[_ ]key|authorization", re.IGNORECASE)
+_FAILURES_IN_A_ROW, _LONGEST_WAIT_S = 3, 120
 _VISIBLE_ASCII = re.compile(r"[!-~]+")
-_SECRET_PARAMETER = re.compile("key|token|secret|sig|auth|pass|code", re.IGNORECASE)
-_LONG = 8
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
+
+# These log URLs and replies' headers, where a key may be, so they are silent during our requests.
+_asking = ContextVar("asking", default=False)
+for _name in ("openai._base_client", "httpx", "httpx2", "httpcore.http11", "httpcore2.http11"):
+    logging.getLogger(_name).addFilter(lambda _: not _asking.get())
 
 
-class Credentials:
-    """No message here quotes what it was given, since a key may be pasted in the wrong place."""
+class Endpoint:
+    """Shared between threads. The `openai` client backs off and retries what may yet succeed."""
 
-    def __init__(self, url: str, key_variable: str | None) -> None:
-        try:
-            parts = urlsplit(url := url.strip())
-            host, _ = parts.hostname or "", parts.port
-            valid = host.encode("idna") and parts.scheme in ("http", "https")
-        except (AttributeError, TypeError, ValueError):
-            valid = False
-        if not valid or not _VISIBLE_ASCII.fullmatch(url):
-            raise UnghostError(
-                "The URL is not a valid http or https address: write it as in "
-                "http://localhost:8000/v1."
-            )
-        if "@" in parts.netloc:
-            raise UnghostError(f"The URL holds a user or password: put the key in {_KEY_VARIABLE}.")
+    def __init__(self, url: str, key_variable: str | None, model: str, timeout: float) -> None:
+        parts, key = _parse(url), _read_key(key_variable)
+        origin, query = f"{parts.scheme}://{parts.netloc}", parts.query.replace("+", "%2B")
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
-        self.url = parts._replace(path=f"{path}/chat/completions", fragment="").geturl()
-        self.key = _read_key(key_variable)
-        self._is_local = _is_loopback(host)
-
-        secrets = {self.key}
-        for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
-            if len(value or name) >= _LONG or _SECRET_PARAMETER.search(name):
-                secrets.add(unquote(value or name))
-        secrets |= {part for part in path.split("/") if len(part) >= 3 * _LONG}
-        self._secrets = [_spellings(s) for s in sorted(secrets, key=len, reverse=True) if s]
-        self.server = self.redact(f"{parts.scheme}://{parts.netloc}")
-        self.identity = self.server + (path.replace(self.key, "") if self.key else path)
-        if self.key and parts.scheme == "http" and not self._is_local:
-            warnings.warn(
-                f"The API key goes to {self.server} unencrypted: use https if you can.",
-                UnghostWarning,
-                stacklevel=3,
+        parameters = parse_qsl(query, keep_blank_values=True)  # with a key's "+" kept, not a space
+        self._secrets = _secrets(key, path, parameters)
+        self.server = self._redact(origin)
+        self.identity = self.server + path.replace(key, "")
+        self._model, self._failures, self._reached = model, 0, False
+        local = _LOOPBACK.fullmatch(parts.hostname or "")
+        if key and parts.scheme == "http" and not local:
+            message = f"The API key goes to {self.server} unencrypted: use https if you can."
+            warnings.warn(message, UnghostWarning, stacklevel=3)
+        try:
+            http = openai.DefaultHttpxClient(
+                follow_redirects=False,
+                trust_env=not local,  # a server on this machine is never reached through a proxy
+                verify=ssl.create_default_context(),
+                event_hooks={"response": [_steer_retries]},
             )
+        except (ValueError, ImportError):  # unquoted: it may hold a password
+            raise UnghostError("The proxy cannot be used: set an http one, or none.") from None
+        self._client = openai.OpenAI(
+            base_url=origin + path,
+            default_query=dict(parameters),
+            api_key=key or "not sent",
+            timeout=timeout,
+            max_retries=_RETRIES,
+            http_client=http,
+        )
+        # The client's default headers hold what OPENAI_* variables say, which is meant for OpenAI.
+        omit: Any = openai.Omit()
+        ours = {"Content-Type": "application/json", "User-Agent": "unghost"}
+        ours["Authorization"] = f"Bearer {key}" if key else omit
+        self._headers = {name: omit for name in self._client.default_headers if name not in ours}
+        self._headers |= ours
 
-    def redact(self, text: str) -> str:
+    def close(self) -> None:
+        """No thread sends another request."""
+        self._client.close()
+
+    def complete(self, question: str) -> str:
+        question = question.encode(errors="replace").decode()  # a folder's name may not be UTF-8
+        silence = _asking.set(True)
+        try:
+            self._require_reachable()
+            # Nothing but the essentials: servers disagree on temperature, limits and JSON modes.
+            reply = self._client.chat.completions.create(
+                model=self._model,
+                messages=[{"role": "user", "content": question}],
+                extra_headers=self._headers,
+            )
+            self._failures = 0
+            return self._redact(_content(reply))
+        except openai.APIError as error:
+            raise self._explain(error) from None
+        except UnghostError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise UnghostError(
+                f"{self.server} did not reply with a chat completion: check the URL, which "
+                "usually ends in /v1."
+            ) from None
+        finally:
+            _asking.reset(silence)
+
+    def _require_reachable(self) -> None:
+        """Any reply will do. Without this, a wrong address would be retried for a minute."""
+        if self._reached:
+            return
+        try:
+            with suppress(openai.APIStatusError, openai.APITimeoutError):
+                once = self._client.with_options(max_retries=0)
+                once.models.with_raw_response.list(extra_headers=self._headers)
+        except openai.APIConnectionError as error:
+            reason = self._quote(str(error.__cause__))
+            raise UnghostError(f"Cannot reach {self.server} ({reason}): check the URL.") from None
+        self._reached = True
+
+    def _explain(self, error: openai.APIError) -> UnghostError:
+        """`NoAnswerError` costs one class, and any other error stops the job."""
+        reason = self._quote(str(error.__cause__))
+        if isinstance(error, openai.APITimeoutError):
+            reason = f"no answer within the time-out of {self._client.timeout:g} s"
+        elif isinstance(error, openai.APIStatusError):
+            status, text = error.status_code, error.response.text
+            if refusal := _refusal(error.response):
+                return UnghostError(f"{self.server} {refusal}")
+            said = re.search(r'"message"\s*:\s*"((?:[^"\\]|\\.)*)"', text)
+            reason = f"HTTP {status}: {self._quote(said[1] if said else text)}".removesuffix(": ")
+            if status < 500 and status not in (408, 409, 429):
+                if re.search(r"content[_ ](?:filter|policy)", text, re.IGNORECASE):
+                    return NoAnswerError(f"{self.server} declined the question ({reason})")
+                return UnghostError(
+                    f"{self.server} rejected the request ({reason}): check the model's name, and "
+                    "the URL, which usually ends in /v1."
+                )
+        self._failures += 1
+        if self._failures >= _FAILURES_IN_A_ROW:
+            return UnghostError(f"{self.server} keeps failing ({reason}): try again later.")
+        return NoAnswerError(f"{self.server} failed ({reason}); run again")
+
+    def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = secret.sub("<hidden>", text)
         return text
 
-    def quote(self, text: str) -> str:
-        """What a server said, fit for a message."""
-        return printable(" ".join(self.redact(text).split()), 200)
+    def _quote(self, text: str) -> str:
+        return printable(" ".join(self._redact(text).split()), 200)
 
-    def proxy(self) -> str | None:
-        """The environment's proxy. A server on this machine is never reached through one."""
-        parts = urlsplit(self.url)
-        if self._is_local or proxy_bypass(parts.netloc):
-            return None
-        proxy = getproxies().get(parts.scheme)
-        return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+def _steer_retries(response: Any) -> None:
+    body = response.read()
+    if response.status_code == 200 and b'"error"' in body and b'"choices"' not in body:
+        response.status_code = 502  # as gateways relay a failure
+    if response.status_code != 200 and _refusal(response):
+        response.headers["x-should-retry"] = "false"
+
+
+def _refusal(response: Any) -> str | None:
+    """Why asking again cannot help. It never quotes the reply, which may hold a part of the key."""
+    status, wait = response.status_code, response.headers.get("Retry-After", "")
+    names_key = re.search(r"api[_ ]key|authorization", response.text, re.IGNORECASE)
+    if "insufficient_quota" in response.text:
+        return "says that the key's quota is used up: add credit, or use another key."
+    if status in (401, 403) or (status == 400 and names_key):
+        return (
+            f"refused access (HTTP {status}): check the key in {_KEY_VARIABLE}, or in the "
+            "variable that you named."
+        )
+    if 300 <= status < 400:
+        return f"redirects (HTTP {status}), and the key is not sent on: give the final URL."
+    if wait.isdecimal() and float(wait) > _LONGEST_WAIT_S:
+        return f"asks for a long wait (HTTP {status}, {float(wait):g} s): try again later."
+    return None
+
+
+def _content(reply: Any) -> str:
+    content = reply.choices[0].message.content if len(reply.choices) else None
+    parts = content if isinstance(content, list) else [{"text": content or ""}]
+    return "".join(part.get("text", "") for part in parts)
+
+
+def _parse(url: str) -> SplitResult:
+    """No message quotes what it was given, since a key may be pasted in the wrong place."""
+    with suppress(AttributeError, TypeError, ValueError):
+        parts = urlsplit(url.strip())
+        host, _ = (parts.hostname or "").encode("idna"), parts.port
+        plain = _VISIBLE_ASCII.fullmatch(url.strip()) and "@" not in parts.netloc
+        if host and plain and parts.scheme in ("http", "https"):
+            return parts
+    raise UnghostError(
+        "The URL must be an http or https address with no user or password, such as "
+        f"http://localhost:8000/v1. A key goes in {_KEY_VARIABLE}."
+    )
 
 
 def _read_key(variable: str | None) -> str:
@@ -97,178 +200,15 @@ def _read_key(variable: str | None) -> str:
     return key
 
 
-def _spellings(secret: str) -> re.Pattern[str]:
-    """Match a secret also as JSON and URLs escape it, and a placeholder like "x" only as a word."""
-    escaped = (rf"(?:\\?{re.escape(c)}|%{ord(c):02x}|\\u{ord(c):04x})" for c in secret)
-    pattern = "".join(escaped)
-    return re.compile(pattern if len(secret) >= _LONG else rf"(?<!\w){pattern}(?!\w)", re.I)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-class Endpoint:
-    """Shared between threads. The `openai` client backs off and retries what may yet succeed."""
-
-    def __init__(self, credentials: Credentials, model: str, timeout: float) -> None:
-        self._credentials, self._model, self._timeout = credentials, model, timeout
-        self._failures = 0
-        self._transport = _Transport(credentials, timeout)
-        self._client = openai.OpenAI(
-            base_url=credentials.server,
-            api_key="added by the transport",
-            timeout=timeout,
-            max_retries=_RETRIES,
-            http_client=httpx2.Client(transport=self._transport),
-        )
-
-    def close(self) -> None:
-        """Make every thread give up before its next request."""
-        self._transport.stopped.set()
-
-    def complete(self, question: str) -> str:
-        server, ends = self._credentials.server, list[Any]()
-        question = question.encode(errors="replace").decode()  # a folder's name may not be UTF-8
-        chat = self._client.with_options(on_call_finished=ends.append).chat
-        try:
-            # Nothing but the essentials: servers disagree on temperature, limits and JSON modes.
-            reply = chat.completions.create(
-                model=self._model, messages=[{"role": "user", "content": question}]
-            )
-            content = _content(reply)
-        except openai.APITimeoutError:
-            reason = f"no answer within the time-out of {self._timeout:g} s"
-        except openai.APIConnectionError as error:
-            reason = self._credentials.quote(str(error.__cause__))
-        except openai.APIStatusError as error:
-            reason = _reason(error.response, self._credentials)
-        except UnghostError:
-            raise
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise UnghostError(
-                f"{server} did not reply with a chat completion: check the URL, which usually "
-                "ends in /v1."
-            ) from None
-        else:
-            self._failures = 0
-            return self._credentials.redact(content)
-        if ends[0].stop_reason == "retry_delay_exceeded":
-            raise UnghostError(f"{server} asks for a long wait ({reason}): try again later.")
-        self._failures += 1
-        if self._failures >= _FAILURES_IN_A_ROW:
-            raise UnghostError(f"{server} keeps failing ({reason}): try again later.")
-        raise NoAnswerError(f"{server} failed {ends[0].attempts_sent} times ({reason}); run again")
-
-
-def _content(reply: Any) -> str:
-    message = reply.choices[0].message if len(reply.choices) else None
-    content = message and message.content
-    parts = content if isinstance(content, list) else [{"text": content or ""}]
-    return "".join(part.get("text", "") for part in parts)
-
-
-class _Transport(httpx2.HTTPTransport):
-    """Below the client, which would log the URL, and send on what OPENAI_* variables hold.
-
-    So only this knows the URL and the key. What it raises as `UnghostError` is not retried.
-    """
-
-    def __init__(self, credentials: Credentials, timeout: float) -> None:
-        try:
-            super().__init__(proxy=credentials.proxy(), limits=_NO_KEEP_ALIVE)
-        except (ValueError, ImportError, httpx2.InvalidURL):  # unquoted: it may hold a password
-            raise UnghostError("The proxy cannot be used: set an http one, or none.") from None
-        self._credentials, self._timeout = credentials, timeout
-        self._has_replied = False
-        self.stopped = threading.Event()
-
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        if self.stopped.is_set():
-            raise NoAnswerError("the job was stopped")
-        credentials = self._credentials
-        headers = {
-            "Content-Type": "application/json",
-            "Accept-Encoding": "identity",
-            "User-Agent": "unghost",
-        }
-        if credentials.key:
-            headers["Authorization"] = f"Bearer {credentials.key}"
-        ours = httpx2.Request(
-            "POST",
-            credentials.url,
-            headers=headers,
-            content=request.content,
-            extensions=request.extensions,
-        )
-        deadline = time.monotonic() + self._timeout
-        try:
-            with closing(super().handle_request(ours)) as reply:
-                self._has_replied = True
-                body = self._read(reply, deadline)
-        except httpx2.ConnectError as error:
-            if self._has_replied:
-                raise
-            reason = credentials.quote(str(error))
-            raise UnghostError(
-                f"Cannot reach {credentials.server} ({reason}): check the URL."
-            ) from None
-        # Gateways relay a failure with status 200.
-        relayed = reply.status_code == 200 and b'"error"' in body and b'"choices"' not in body
-        response = httpx2.Response(
-            502 if relayed else reply.status_code, headers=reply.headers, content=body
-        )
-        response.headers["Content-Type"] = "application/json"
-        _raise_if_final(response, credentials)
-        return response
-
-    def _read(self, reply: httpx2.Response, deadline: float) -> bytes:
-        """In pieces, since a server that trickles never trips the socket's time-out."""
-        body = bytearray()
-        for piece in reply.iter_raw():
-            body += piece
-            if time.monotonic() > deadline:
-                raise httpx2.ReadTimeout("the reply is too slow")
-            if len(body) > _MOST_BYTES:
-                raise UnghostError(
-                    f"{self._credentials.server} sent more than a chat reply: check the URL."
-                )
-        return bytes(body)
-
-
-def _raise_if_final(response: httpx2.Response, credentials: Credentials) -> None:
-    """Raise for a failure that asking again cannot mend."""
-    status, text, server = response.status_code, response.text, credentials.server
-    if status == 200:
-        return
-    if status in (401, 403) or (status == 400 and _BAD_KEY.search(text)):
-        raise UnghostError(  # without the reply, which often quotes a part of the key
-            f"{server} refused access (HTTP {status}): check the key in {_KEY_VARIABLE}, or in "
-            "the variable that you named."
-        )
-    if "insufficient_quota" in text:
-        raise UnghostError(
-            f"{server} says that the key's quota is used up: add credit, or use another key."
-        )
-    if 300 <= status < 400:
-        raise UnghostError(
-            f"{server} redirects (HTTP {status}), and the key is not sent on: give the final URL."
-        )
-    if status in (408, 409, 429) or (status >= 500 and status != 501):
-        return
-    reason = _reason(response, credentials)
-    if _FILTERED.search(text):
-        raise NoAnswerError(f"{server} declined the question ({reason})")
-    raise UnghostError(
-        f"{server} rejected the request ({reason}): check the model's name, and the URL, which "
-        "usually ends in /v1."
-    )
-
-
-def _reason(response: httpx2.Response, credentials: Credentials) -> str:
-    message = re.search(r'"message"\s*:\s*"((?:[^"\\]|\\.)*)"', response.text)
-    complaint = credentials.quote(message[1] if message else response.text)
-    return f"HTTP {response.status_code}: {complaint}".removesuffix(": ")
+def _secrets(key: str, path: str, query: list[tuple[str, str]]) -> list[re.Pattern[str]]:
+    """The key, and what may be one in the URL, also as JSON and URLs escape them."""
+    secrets = {key, *(part for part in path.split("/") if len(part) >= 24)}
+    for name, value in query:
+        if len(value or name) >= 8 or re.search("key|token|secret|sig|auth|pass|code", name, re.I):
+            secrets.add(value or name)
+    patterns = []
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        spelt = "".join(rf"(?:\\?{re.escape(c)}|%{ord(c):02x}|\\u{ord(c):04x})" for c in secret)
+        # A placeholder such as "x" is hidden only as a whole word.
+        patterns.append(re.compile(spelt if len(secret) >= 8 else rf"(?<!\w){spelt}(?!\w)", re.I))
+    return patterns

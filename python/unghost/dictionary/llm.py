@@ -98,16 +98,15 @@ def from_llm(
     if not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST_TIMEOUT_S:
         raise UnghostError(f"timeout must be seconds, above 0 and up to a day, not {timeout!r}.")
     import_extra("openai", "llm")
-    from unghost.dictionary.endpoint import Credentials, Endpoint
+    from unghost.dictionary.endpoint import Endpoint
 
-    credentials = Credentials(url, api_key_env)
-    with closing(Endpoint(credentials, model, float(timeout))) as endpoint:
+    with closing(Endpoint(url, api_key_env, model, float(timeout))) as endpoint:
         return _ask_about_all(
             labels,
             lambda target: _ask_served(endpoint, target, attempts),
             strategy="llm",
-            provenance={"model": model, "server": credentials.server},
-            source=f"{credentials.identity} {model}",
+            provenance={"model": model, "server": endpoint.server},
+            source=f"{endpoint.identity} {model}",
             workers=concurrency,
         )
 
