@@ -61,7 +61,7 @@ class DecoderBatch:
         ids = self._pad(rows)
         positions = self._positions[:, None] + torch.arange(ids.shape[1])
         self._positions += torch.tensor([len(row) for row in rows])
-        return self._run(self._family.embed(ids), positions)
+        return self._run(ids, self._family.embed(ids), positions)
 
     def see(
         self,
@@ -72,11 +72,10 @@ class DecoderBatch:
     ) -> None:
         """Read the start of a prompt, with `features` in the place of its image tokens."""
         ids = self._pad(rows)
-        inputs = self._family.embed(ids)
-        embeddings = inputs["inputs_embeds"]
+        embeddings = self._family.embed(ids)
         embeddings[ids == image_id] = features.to(embeddings)
         self._positions = torch.stack([row.max() + 1 for row in positions])
-        self._run(inputs, pad_sequence([row.t() for row in positions]).transpose(0, -1))
+        self._run(ids, embeddings, pad_sequence([row.t() for row in positions]).transpose(0, -1))
 
     def caches(self, lengths: Sequence[int]) -> list[KVCache]:
         """Each row's cache, as views, given how many tokens it has read in all."""
@@ -97,13 +96,8 @@ class DecoderBatch:
         padded = [[*row, *[filler] * (longest - len(row))] for row in rows]
         return torch.tensor(padded, device=self._family.device)
 
-    def _run(self, inputs: dict[str, Tensor], positions: Tensor) -> Tensor:
+    def _run(self, ids: Tensor, embeddings: Tensor, positions: Tensor) -> Tensor:
         self._length += positions.shape[-1]
         mask = torch.arange(self._length) >= self._starts[:, None]
-        return self._family.decoder(
-            **inputs,
-            cache=self._joined,
-            attention_mask=mask.to(self._family.device),
-            position_ids=positions.to(self._family.device),
-            use_cache=True,
-        ).last_hidden_state
+        mask, positions = mask.to(ids.device), positions.to(ids.device)
+        return self._family.decode(ids, embeddings, mask, positions, self._joined).last_hidden_state

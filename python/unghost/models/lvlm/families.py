@@ -52,9 +52,14 @@ class Family:
         output = self.model.model.get_image_features(**inputs).pooler_output
         return torch.cat([part.flatten(0, -2) for part in output])
 
-    def embed(self, ids: Tensor) -> dict[str, Tensor]:
-        """The decoder's inputs for these tokens."""
-        return {"inputs_embeds": self.model.get_input_embeddings()(ids)}
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(ids)
+
+    def decode(
+        self, ids: Tensor, embeddings: Tensor, mask: Tensor, positions: Tensor, cache: Any
+    ) -> Any:
+        # By position: transformers has renamed the cache's keyword, and ignores an unknown one.
+        return self.decoder(None, mask, positions, cache, embeddings, use_cache=True)
 
     def positions(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[..., tokens], for the one prompt that the processor has made into `inputs`."""
@@ -119,17 +124,22 @@ class Gemma3n(Family):
     def after_image(self) -> str:
         return self.processor.full_image_sequence.rpartition(self.processor.image_token)[2]
 
-    def embed(self, ids: Tensor) -> dict[str, Tensor]:
+    def embed(self, ids: Tensor) -> Tensor:
         """The vocabulary ends with vision and audio tokens, which have tables of their own."""
         core = self.model.model
-        embeddings = super().embed(ids)["inputs_embeds"]
+        embeddings = super().embed(ids)
         for table in (core.embed_vision, core.embed_audio):
             own = (ids >= table.vocab_offset) & (ids < table.vocab_offset + table.vocab_size)
             if own.any():
                 embeddings[own] = table(input_ids=ids[own][None])[0].to(embeddings)
-        text_ids = ids.where(ids < core.vocab_size_per_layer_input, 0)
+        return embeddings
+
+    def decode(
+        self, ids: Tensor, embeddings: Tensor, mask: Tensor, positions: Tensor, cache: Any
+    ) -> Any:
+        text_ids = ids.where(ids < self.model.model.vocab_size_per_layer_input, 0)
         per_layer = self.decoder.get_per_layer_inputs(text_ids)
-        return {"inputs_embeds": embeddings, "per_layer_inputs": per_layer}
+        return self.decoder(None, per_layer, mask, positions, cache, embeddings, use_cache=True)
 
 
 _FAMILIES: dict[str, type[Family]] = {
