@@ -35,7 +35,6 @@ from unghost.models.auxiliary.sam import Segmenter, load_segmenter
 from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike
 
 _COMPANIONS, _NEAREST = 40, 5
-_VECTORS_AT_ONCE = 64  # each has a logit for the whole vocabulary
 
 
 class SharedOptions(TypedDict, total=False):
@@ -271,10 +270,8 @@ def _ground(
     """
     labels = [found.name for found in fit.found]
     names, vectors = _numbered(labels), torch.stack([found.vector for found in fit.found])
-    scaled, words = vectors * torch.tensor([found.norm for found in fit.found])[:, None], []
-    for start in range(0, len(names), _VECTORS_AT_ONCE):
-        part = slice(start, start + _VECTORS_AT_ONCE)
-        words += grounded_words(model, scaled[part], labels[part])
+    scaled = vectors * torch.tensor([found.norm for found in fit.found])[:, None]
+    words = grounded_words(model, scaled, labels)
 
     numbers = {original: i for i, original in enumerate(originals)}
     seen = [named_in[f.name] if named_in else [numbers[p] for p in f.originals] for f in fit.found]

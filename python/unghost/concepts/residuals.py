@@ -67,13 +67,8 @@ class Asker:
             keys = {prompt: self._key(prompt, original.digest) for prompt in wanted}
             if new := {prompt: k for prompt, k in keys.items() if k not in self._work}:
                 todo.append((original, new))
-        tasks = (
-            partial(
-                _describe, [original.load() for original, _ in batch], [new for _, new in batch]
-            )
-            for batch in batched(todo, self._batch_size)
-        )
-        self._store("Describing images", tasks, len(todo))
+        rows = ((original.load(), new) for original, new in todo)
+        self._store("Describing images", _describe, rows, len(todo))
 
     def names(self, original: Original) -> list[str]:
         return list(self._work[self._key(prompts.NAMING, original.digest)][0])
@@ -89,23 +84,22 @@ class Asker:
             for crop, asked in queries.items()
             if (new := [q for q in asked if self._verdict_key(crop, q) not in self._work])
         ]
-        tasks = (
-            partial(
-                _question,
-                [cropper.draw(crop) for crop, _ in batch],
-                [[(self._verdict_key(crop, q), q) for q in new] for crop, new in batch],
-                self._batch_size * _QUESTIONS_PER_IMAGE,
-            )
-            for batch in batched(todo, self._batch_size)
+        rows = (
+            (cropper.draw(crop), [(self._verdict_key(crop, q), q) for q in new])
+            for crop, new in todo
         )
-        self._store("Asking about crops", tasks, len(todo))
+        ask = partial(_question, at_once=self._batch_size * _QUESTIONS_PER_IMAGE)
+        self._store("Asking about crops", ask, rows, len(todo))
 
     def verdict(self, crop: Crop, query: Guided) -> tuple[bool | None, Tensor]:
         """What the model said of a crop, and the mean residual of that answer."""
         (_, present), data = self._work[self._verdict_key(crop, query)]
         return present, self._unpack(data)[0]
 
-    def _store(self, stage: str, tasks: Iterable[_Task], total: int) -> None:
+    def _store(
+        self, stage: str, ask: Callable[..., Iterable[_Records]], rows: Iterable[object], total: int
+    ) -> None:
+        tasks = (partial(ask, batch) for batch in batched(rows, self._batch_size))
         with progress(stage, total, show=bool(total)) as advance:
             for finished, groups in enumerate(self._run(tasks)):
                 for results in groups:
@@ -123,9 +117,10 @@ class Asker:
 
 
 def _describe(
-    images: Sequence[Image.Image], keys: Sequence[Mapping[str, bytes]], model: LVLM
+    batch: Sequence[tuple[Image.Image, Mapping[str, bytes]]], model: LVLM
 ) -> Iterator[_Records]:
-    """`keys` says, for each image, which prompts it needs and where to file their answers."""
+    """Each image comes with the prompts that it needs, and the keys to file their answers under."""
+    images, keys = zip(*batch, strict=True)
     prefixes, naming, caption = model.look(images), prompts.NAMING, prompts.CAPTION
     if new := [i for i, wanted in enumerate(keys) if naming in wanted]:
         rows = zip(new, prompts.list_names(model, [prefixes[i] for i in new]), strict=True)
@@ -141,11 +136,9 @@ def _describe(
 
 
 def _question(
-    crops: Sequence[Image.Image],
-    queries: Sequence[Sequence[tuple[bytes, Guided]]],
-    at_once: int,
-    model: LVLM,
+    batch: Sequence[tuple[Image.Image, Sequence[tuple[bytes, Guided]]]], model: LVLM, at_once: int
 ) -> Iterator[_Records]:
+    crops, queries = zip(*batch, strict=True)
     rows = [
         (name, Question(prefix, prompts.guided(prompt, concept)), concept)
         for prefix, asked in zip(model.look(crops), queries, strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from unghost.models.lvlm import LVLM
 
 _TOP_TOKENS = 50
+_VECTORS_AT_ONCE = 64  # each has a logit for the whole vocabulary
 _WORD = re.compile(r"[^\W_]+")
 # Stop words that are none here: "t-shirt", and the "can" that ends "trash can".
 _PART_OF_A_NAME = re.compile(r"[^\W_]-[^\W_]|(?<=[^\W_] )can(?=\s*(?:[,.;]|$))", re.IGNORECASE)
@@ -126,8 +127,9 @@ def _singular(name: str, seen: Collection[str]) -> str:
 
 def grounded_words(model: LVLM, vectors: Tensor, names: Sequence[str]) -> list[list[str]]:
     """Each vector's likeliest tokens under the model's output head, as clean words."""
-    logits = model.logits(vectors).detach()
-    ranked = logits.topk(min(_TOP_TOKENS, logits.shape[-1])).indices.tolist()
+    ranked = []
+    for logits in map(model.logits, vectors.split(_VECTORS_AT_ONCE)):
+        ranked += logits.topk(min(_TOP_TOKENS, logits.shape[-1])).indices.tolist()
     return [
         clean_words([model.token_text(token) for token in tokens], name)
         for tokens, name in zip(ranked, names, strict=True)

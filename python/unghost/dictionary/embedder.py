@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unghost._utils.cache import Cache
 from unghost._utils.errors import UnghostWarning
-from unghost._utils.loops import progress
+from unghost._utils.loops import batched, progress
 from unghost.models.vit.encoder import DualEncoder, Tokens
 
 _BATCH = 16
@@ -68,8 +68,7 @@ class TextEmbedder:
         vectors = self._disk.get(list(ids_by_key))
         missing = [key for key in ids_by_key if key not in vectors]
         with progress(f"Encoding {what} (once)", len(missing), show=len(missing) > _BATCH) as step:
-            for start in range(0, len(missing), _BATCH):
-                keys = missing[start : start + _BATCH]
+            for keys in batched(missing, _BATCH):
                 batch = self._encoder.embed_tokens([ids_by_key[key] for key in keys])
                 encoded = dict(zip(keys, batch, strict=True))
                 self._disk.put(encoded)

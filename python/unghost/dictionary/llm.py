@@ -3,8 +3,8 @@
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
 from multiprocessing.pool import ThreadPool
 from numbers import Real
 from pathlib import Path
@@ -14,7 +14,6 @@ from unghost._utils import checks
 from unghost._utils.cache import Cache, digest
 from unghost._utils.errors import UnghostError, import_extra
 from unghost._utils.loops import progress
-from unghost.data import wordnet
 from unghost.data.labels import readable
 from unghost.dictionary.answers import (
     CONFUSERS,
@@ -29,7 +28,7 @@ from unghost.dictionary.answers import (
 )
 from unghost.dictionary.distractors import Dictionary, assemble
 from unghost.dictionary.vocabulary import as_classes, report_missing
-from unghost.dictionary.wordnet import lemmas
+from unghost.dictionary.wordnet import lemmas, stated_synset
 
 if TYPE_CHECKING:
     import torch
@@ -202,8 +201,8 @@ def _ask_about_all(
     workers: int = 1,
 ) -> Dictionary:
     targets = {label: _target(label) for label in labels}
-    cache = _AnswerCache(source)
-    answers = cache.get(targets.values())
+    cache = Cache("answers", source)
+    answers = _cached(cache, targets.values())
     pending = [target for target in dict.fromkeys(targets.values()) if target not in answers]
     failures: dict[Target, str] = {}
 
@@ -216,15 +215,17 @@ def _ask_about_all(
         if lacking := words.shortfall():
             failures[target] = f"the model gave only {lacking}; allow more attempts"
         else:
-            cache.put(target, words)
+            cache.put({_key(target): json.dumps(words.groups).encode()})
             answers[target] = words
 
+    workers = min(workers, len(pending))
     try:
         with (
             progress("Asking the model", len(pending), show=bool(pending)) as step,
-            _mapper(min(workers, len(pending))) as each,
+            # Unlike an executor's, these threads are daemons: Ctrl-C does not wait for a server.
+            ThreadPool(workers) if workers > 1 else nullcontext() as pool,
         ):
-            for _ in each(settle, pending):
+            for _ in (pool.imap_unordered if pool else map)(settle, pending):
                 step(1)
     except UnghostError as error:
         done = f" {len(answers)} answers are cached: run again to resume." if answers else ""
@@ -236,50 +237,27 @@ def _ask_about_all(
     return assemble(strategy, provenance | {"model_written": True, "missing": missing}, entries)
 
 
-@contextmanager
-def _mapper(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    if workers <= 1:
-        yield map
-        return
-    # Unlike an executor's, these threads are daemons: Ctrl-C does not wait for a slow server.
-    with ThreadPool(workers) as pool:
-        yield pool.imap_unordered
-
-
 def _target(label: str) -> Target:
     name = readable(label)
-    if stated := wordnet.stated_sense(label):
-        try:
-            sense = wordnet.synset(stated)
-        except UnghostError:
-            return Target(name)
-        return Target(name, sense.definition(), tuple(sorted(lemmas(sense))))
-    return Target(name)
+    if (sense := stated_synset(label)) is None:
+        return Target(name)
+    return Target(name, sense.definition(), tuple(sorted(lemmas(sense))))
 
 
-class _AnswerCache:
-    """One model's accepted answers. `source` identifies it, and is kept only as a hash."""
+def _cached(cache: Cache, targets: Iterable[Target]) -> dict[Target, Collected]:
+    keys = {_key(target): target for target in targets}
+    stored, answers = cache.get(keys), {}
+    for key, target in keys.items():
+        # Version 0.1.0 kept a file for each target. A missing or damaged one is no answer.
+        file = cache.path.with_suffix("") / f"{key}.json"
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            groups, words = json.loads(stored.get(key) or file.read_bytes()), Collected(target)
+            for group in SIZES:
+                words.add(group, groups[group])
+            if not words.shortfall():
+                answers[target] = words
+    return answers
 
-    def __init__(self, source: str) -> None:
-        self._cache = Cache("answers", source)
 
-    def get(self, targets: Iterable[Target]) -> dict[Target, Collected]:
-        keys = {self._key(target): target for target in targets}
-        stored, answers = self._cache.get(keys), {}
-        for key, target in keys.items():
-            # Version 0.1.0 kept a file for each target. A missing or damaged one is no answer.
-            file = self._cache.path.with_suffix("") / f"{key}.json"
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                groups, words = json.loads(stored.get(key) or file.read_bytes()), Collected(target)
-                for group in SIZES:
-                    words.add(group, groups[group])
-                if not words.shortfall():
-                    answers[target] = words
-        return answers
-
-    def put(self, target: Target, words: Collected) -> None:
-        self._cache.put({self._key(target): json.dumps(words.groups).encode()})
-
-    @staticmethod
-    def _key(target: Target) -> str:
-        return digest(json.dumps([target.name, target.gloss]))
+def _key(target: Target) -> str:
+    return digest(json.dumps([target.name, target.gloss]))

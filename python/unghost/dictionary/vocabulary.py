@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from itertools import islice
 
@@ -77,23 +77,22 @@ class LabelIndex:
     def __init__(self, labels: Iterable[str]) -> None:
         self._senses = {label: stated_sense(label) for label in labels}
         self._by_sense = {sense: label for label, sense in reversed(self._senses.items()) if sense}
-        self._by_name: dict[str, list[str]] | None = None
 
     def find(self, prompt: str) -> str | None:
         sense = stated_sense(prompt)
         if sense in self._by_sense:
             return self._by_sense[sense]
-        named = self._names().get(folded_name(prompt), [])
+        named = self._by_name.get(folded_name(prompt), [])
         if bare := [label for label in named if self._senses[label] is None]:
             return bare[0]
         # A crane is a bird or a machine: one sense never stands in for another, or for both.
         unambiguous = len({self._senses[label] for label in named}) == 1
         return named[0] if sense is None and unambiguous else None
 
-    def _names(self) -> dict[str, list[str]]:
-        if self._by_name is None:  # on demand, since naming ids opens WordNet
-            by_name: dict[str, list[str]] = {}
-            for label in self._senses:
-                by_name.setdefault(folded_name(label), []).append(label)
-            self._by_name = by_name
-        return self._by_name
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        """On demand, since naming ids opens WordNet."""
+        by_name: dict[str, list[str]] = {}
+        for label in self._senses:
+            by_name.setdefault(folded_name(label), []).append(label)
+        return by_name

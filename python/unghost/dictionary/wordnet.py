@@ -88,11 +88,8 @@ def _describe(sense: Any) -> dict[str, str]:
 
 def _choose_sense(reader: Any, label: str) -> Any:
     """The sense that the label states or else its likeliest physical one, or `None`."""
-    if stated := wordnet.stated_sense(label):
-        try:
-            return wordnet.synset(stated)
-        except UnghostError:
-            return None
+    if wordnet.stated_sense(label):
+        return stated_synset(label)
     # "crane, hoist" means the sense that has both names.
     first, *others = [name.strip().lower() for name in label.replace("_", " ").split(",")]
     if others and (agreed := [s for s in _senses(reader, first) if lemmas(s) >= set(others)]):
@@ -103,6 +100,15 @@ def _choose_sense(reader: Any, label: str) -> Any:
     if best is not None and best.lexname() == "noun.plant":  # a banana is the fruit, not the herb
         return next((sense for sense in senses if sense.lexname() == "noun.food"), best)
     return best
+
+
+def stated_synset(label: str) -> Any:
+    """The sense that the label states, or `None` if it states none that can be looked up."""
+    stated = wordnet.stated_sense(label)
+    try:
+        return wordnet.synset(stated) if stated else None
+    except UnghostError:
+        return None
 
 
 def lemmas(sense: Any) -> set[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from unghost._utils.checks import whole_number
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import shared_length
+from unghost.models.checkpoints import quiet_transformers
 from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 from unghost.models.lvlm.families import Family
 
@@ -37,7 +38,7 @@ class ChatTemplate:
         if not image or "QUESTION" in before:
             raise UnghostError(f"The chat template of {name} must put the image before the text.")
         turns = [_message("user", "QUESTION"), _message("assistant", "REPLY")]
-        before, _, after = processor.apply_chat_template(turns, tokenize=False).partition("REPLY")
+        before, _, after = self._render(turns).partition("REPLY")
         self._gap = " " if before.endswith(" ") else ""
         closing = [token for token in self._encode(after) if token in self._special]
         self.ends = {*closing[:1], self._tokenizer.eos_token_id} - {None}
@@ -46,18 +47,18 @@ class ChatTemplate:
         turn = _message("user", self._plain(text))
         if image:
             turn["content"].insert(0, {"type": "image"})
-        return self._processor.apply_chat_template(
-            [turn], tokenize=False, add_generation_prompt=True
-        )
+        return self._render([turn], add_generation_prompt=True)
 
     def lacks_start(self, prompt: str) -> bool:
         """Some templates write the start token, and others leave it to the tokenizer."""
         start = self._tokenizer.bos_token
         return not (start and prompt.startswith(start))
 
-    def tokens(self, prompt: str, *reply: str) -> list[int]:
+    def tokens(self, question: "Question", *reply: str) -> list[int]:
         """The tokens that follow the image, if any, with the parts of a reply joined by spaces."""
-        if said := " ".join(filter(None, (self._plain(part).strip() for part in reply))):
+        prompt = self.prompt(question.text, image=question.prefix is not None)
+        parts = (self._plain(part).strip() for part in (question.opening, *reply))
+        if said := " ".join(filter(None, parts)):
             prompt += ("" if prompt[-1].isspace() else self._gap) + said
         _, image, rest = prompt.partition(self._image)
         if not image:
@@ -76,6 +77,10 @@ class ChatTemplate:
         ends = (shared_length(self.decode(tokens[:n]), text) for n in range(len(tokens) + 1))
         return [text[start:end] for start, end in pairwise(accumulate(ends, max))]
 
+    def _render(self, turns: list[dict[str, Any]], **options: bool) -> str:
+        with quiet_transformers():  # SmolVLM 2's processor may warn of its own arguments each time
+            return self._processor.apply_chat_template(turns, tokenize=False, **options)
+
     def _encode(self, text: str, add_start: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=add_start, verbose=False)["input_ids"]
 
@@ -93,6 +98,21 @@ def _message(role: str, text: str) -> dict[str, Any]:
     return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
+@dataclass(frozen=True, eq=False)
+class ImagePrefix:
+    """A prompt read up to the end of its image. It holds keys and values on the model's device."""
+
+    cache: KVCache
+    model: object  # the one that read it
+
+
+@dataclass(frozen=True)
+class Question:
+    prefix: ImagePrefix | None  # None: text only
+    text: str
+    opening: str = ""  # the answer is made to begin with it
+
+
 @dataclass(frozen=True)
 class Answer:
     text: str
@@ -101,25 +121,18 @@ class Answer:
     residuals: Tensor  # float32 [tokens, width] on the CPU: the outputs that predict the tokens
 
 
-@dataclass(frozen=True)
-class Turn:
-    cache: KVCache  # up to the end of the image
-    prompt: str
-    opening: str
-
-
 class Dialogue:
     """A batch of turns. Both methods start from the same prefill, as often as wanted."""
 
-    def __init__(self, family: Family, template: ChatTemplate, turns: Sequence[Turn]) -> None:
+    def __init__(self, family: Family, template: ChatTemplate, turns: Sequence[Question]) -> None:
         self._family, self._template, self._turns = family, template, turns
-        self._tokens = [template.tokens(turn.prompt, turn.opening) for turn in turns]
+        self._tokens = [template.tokens(turn) for turn in turns]
         if not turns:
             return
-        rows = list(zip(turns, self._tokens, strict=True))
-        lengths = [self._fitting(len(turn.cache) + len(tokens)) for turn, tokens in rows]
+        seen = [turn.prefix.cache if turn.prefix else KVCache() for turn in turns]
+        lengths = [self._fitting(len(s) + len(t)) for s, t in zip(seen, self._tokens, strict=True)]
         with family.running():
-            batch = DecoderBatch(family, [turn.cache for turn in turns])
+            batch = DecoderBatch(family, seen)
             outputs = batch.read(self._tokens)
         self._last = outputs[range(len(turns)), [len(tokens) - 1 for tokens in self._tokens]]
         self._caches = batch.caches(lengths)
@@ -180,9 +193,9 @@ class Dialogue:
     def _script(self, row: int, lead_in: str, ending: str) -> tuple[KVCache, list[int], list[int]]:
         """The part of the prefill that holds, the tokens to read after it, and the ending's."""
         turn, prefilled = self._turns[row], self._tokens[row]
-        whole = self._template.tokens(turn.prompt, turn.opening, lead_in, ending)
-        self._fitting(len(turn.cache) + len(whole))
-        start = shared_length(whole, self._template.tokens(turn.prompt, turn.opening, lead_in))
+        whole = self._template.tokens(turn, lead_in, ending)
+        self._fitting(len(self._caches[row]) - len(prefilled) + len(whole))
+        start = shared_length(whole, self._template.tokens(turn, lead_in))
         if start < len(whole) and self._template.decode([whole[start]]) == " ":
             start += 1  # the joining space is a token of its own, and says nothing of the ending
         kept = min(shared_length(whole, prefilled), start - 1)

@@ -1,7 +1,6 @@
 """A vision-language chat model: it looks at an image once, and answers any questions on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,27 +13,12 @@ from unghost._utils.loops import batched
 from unghost.data.images import load_image
 from unghost.models.base import Model
 from unghost.models.lvlm.decoder import DecoderBatch, KVCache
-from unghost.models.lvlm.dialogue import ChatTemplate, Dialogue, Turn
+from unghost.models.lvlm.dialogue import ChatTemplate, Dialogue, ImagePrefix, Question
 from unghost.models.lvlm.families import Family
 from unghost.models.runtime import fast_linear_layers
 
 _MAX_ASPECT = 100  # Qwen's processor refuses slivers, and others round them to no pixels
 _SAMPLED_WEIGHTS = 1024  # of each tensor
-
-
-@dataclass(frozen=True, eq=False)
-class ImagePrefix:
-    """A prompt read up to the end of its image. It holds keys and values on the model's device."""
-
-    cache: KVCache
-    model: "LVLM"
-
-
-@dataclass(frozen=True)
-class Question:
-    prefix: ImagePrefix | None  # None: text only
-    text: str
-    opening: str = ""  # the answer is made to begin with it
 
 
 class LVLM(Model):
@@ -64,16 +48,10 @@ class LVLM(Model):
 
     def read(self, questions: Sequence[Question]) -> Dialogue:
         """Prefill one batch of chat turns."""
-        turns = []
-        for question in questions:
-            prefix = question.prefix
-            if prefix is not None and getattr(prefix, "model", None) is not self:
-                raise UnghostError("A question needs a prefix from this model: call its look().")
-            prompt = self._template.prompt(question.text, image=prefix is not None)
-            turns.append(
-                Turn(KVCache() if prefix is None else prefix.cache, prompt, question.opening)
-            )
-        return Dialogue(self._family, self._template, turns)
+        prefixes = (question.prefix for question in questions if question.prefix is not None)
+        if any(getattr(prefix, "model", None) is not self for prefix in prefixes):
+            raise UnghostError("A question needs a prefix from this model: call its look().")
+        return Dialogue(self._family, self._template, questions)
 
     def logits(self, residuals: Tensor) -> Tensor:
         """The output head: [..., width] to float32 [..., vocabulary], on the input's device."""
