@@ -6,16 +6,24 @@ import tarfile
 import tomllib
 import zipfile
 from pathlib import Path
+from typing import Any
+
+
+def project(work: Path) -> dict[str, Any]:
+    return tomllib.loads((work / "checkout/pyproject.toml").read_text())["project"]
 
 
 def dependencies(work: Path) -> list[str]:
-    project = tomllib.loads((work / "checkout/pyproject.toml").read_text())["project"]
-    return project["dependencies"]
+    return project(work)["dependencies"]
 
 
 def oldest(work: Path) -> list[str]:
     """Every lower bound but torch's, which would be gigabytes more."""
     return [each.replace(">=", "==") for each in dependencies(work) if not each.startswith("torch")]
+
+
+def oldest_llm(work: Path) -> list[str]:
+    return [each.replace(">=", "==") for each in project(work)["optional-dependencies"]["llm"]]
 
 
 def contents(work: Path) -> list[str]:

@@ -1,6 +1,5 @@
 """For .ci/install-checks: small models and files, written with the test suite's builders."""
 
-import json
 import runpy
 import sys
 from pathlib import Path
@@ -23,10 +22,6 @@ def folder(name: str) -> Path:
 tiny_datasets.write_coco(folder("coco"), images=4)
 for part in tiny_models.transformers_siglip(folder("siglip")):
     part.save_pretrained(folder("siglip"))
-# transformers 4, in the `oldest` check, cannot read this list as transformers 5 writes it.
-settings = json.loads((file := folder("siglip") / "tokenizer_config.json").read_text())
-settings.pop("extra_special_tokens", None)
-file.write_text(json.dumps(settings))
 tiny_models.save_open_clip(tiny_models.timm_config(), folder("open-clip"))
 tiny_diffusion.BUILDERS["sd1"](folder("diffusion"))
 for family, build in tiny_lvlms.BUILDERS.items():

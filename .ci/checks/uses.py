@@ -6,7 +6,9 @@ import json
 import os
 import shutil
 import sys
+import threading
 from contextlib import closing, redirect_stderr, redirect_stdout
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -70,6 +72,7 @@ def commands() -> None:
     needs("imagenet-seg", "evaluate", SAMPLES / "imagenet-seg", *SIGLIP)
     needs("wordnet", "dictionary", *PROMPTS, "--strategy", "wordnet")
     needs("wordnet", "explain", PHOTO, "-p", "n02084071", *SIGLIP)
+    needs("llm", "dictionary", *PROMPTS, "--strategy", "llm", "--url", "unused", "--model", "m")
     needs("app", "app", "--port", 0, *SIGLIP)
     needs("ray", "run", IMAGES, *PROMPTS, *SIGLIP, "--ray", "local")
     needs("ray", "evaluate", SAMPLES / "coco", *SIGLIP, "--ray", "local")
@@ -80,12 +83,12 @@ def commands() -> None:
     checkpoint = SAMPLES / "sam/vit_b.safetensors"
     needs("sam", *discover, SAMPLES / "lvlm/llava", "--crops", "sam", "--sam", checkpoint)
 
+    discover_in("llava")
+
 
 def base() -> None:
     commands()
-    # Not for `oldest`: transformers 4 cannot load these as transformers 5 saves them.
-    for family in ("smolvlm", "llava"):
-        discover_in(family)
+    discover_in("smolvlm")  # not for `oldest`: before 5.18, transformers needs torchvision for it
 
 
 def open_clip() -> None:
@@ -143,6 +146,28 @@ def wordnet() -> None:
     os.environ["WNSEARCHDIR"] = str(SAMPLES / "wordnet/dict")
     command("dictionary", "-p", "mirror carp", "--strategy", "wordnet")
     assert "fish" in unghost.dictionary.load("dictionary.json")["mirror carp"]
+
+
+def llm() -> None:
+    words = [f"word {n}" for n in range(40)]
+    groups = {"confusers": words[:15], "context": words[15:30], "hierarchy": words[30:]}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            reply = {"choices": [{"message": {"content": json.dumps(groups)}}]}
+            self.wfile.write(json.dumps(reply).encode())
+
+    os.environ["UNGHOST_CACHE_DIR"] = "llm-cache"  # so that no other check's answer is found
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        command("dictionary", "-p", "cat", "--strategy", "llm", "--url", url, "--model", "m")
+        server.shutdown()
+    assert list(unghost.dictionary.load("dictionary.json")["cat"]) == words
 
 
 def ray() -> None:

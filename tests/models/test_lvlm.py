@@ -37,11 +37,12 @@ def built(tmp_path_factory):
     @cache
     def build(kind):
         folder = tmp_path_factory.mktemp("lvlm")
-        model, processor = BUILDERS[kind](folder)
+        model, _ = BUILDERS[kind](folder)
         return SimpleNamespace(
             folder=folder,
             model=model,
-            processor=processor,
+            # Some releases make a loaded one resize with Pillow, not torchvision.
+            processor=transformers.AutoProcessor.from_pretrained(folder),
             lvlm=load_lvlm(folder, device="cpu"),
             images=SQUARES if kind == "llava" else OBLONGS,
         )
