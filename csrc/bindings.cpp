@@ -152,6 +152,12 @@ void bind_cpu(py::module_& module) {
         return UNGHOST_KERNEL_FOR(isa, unit_rows)(problem, threads);
       },
       WithoutGil());
+  module.def(
+      "cpu_omp_gram",
+      [](Address atoms, int size, int dim, Address gram, Isa isa, int threads) {
+        UNGHOST_KERNEL_FOR(isa, omp_gram)(at<float>(atoms), size, dim, at<float>(gram), threads);
+      },
+      WithoutGil());
   module.def("cpu_omp_scratch_floats", [](int64_t batch, int size, int dim, int max_atoms, Isa isa,
                                           int threads) {
     return UNGHOST_KERNEL_FOR(isa, omp_scratch_floats)(batch, size, dim, max_atoms, threads);

@@ -9,10 +9,14 @@ namespace unghost::UNGHOST_ISA {
 // equal results wherever they stand.
 template <int N>
 inline void dot_block(const float* rows, int64_t stride, const float* x, int64_t size, float* out) {
-  Vec even[N] = {}, odd[N] = {};
+  // Without the pragmas, GCC keeps the sums in memory and clears them with a slow instruction.
+  Vec even[N], odd[N];
+#pragma GCC unroll 4
+  for (int r = 0; r < N; ++r) even[r] = odd[r] = Vec{};
   int64_t i = 0;
   for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
     const Vec x0 = load(x + i), x1 = load(x + i + kLanes);
+#pragma GCC unroll 4
     for (int r = 0; r < N; ++r) {
       even[r] = multiply_add(load(rows + r * stride + i), x0, even[r]);
       odd[r] = multiply_add(load(rows + r * stride + i + kLanes), x1, odd[r]);
@@ -21,10 +25,12 @@ inline void dot_block(const float* rows, int64_t stride, const float* x, int64_t
   for (; i < size; i += kLanes) {
     const int lanes = size - i < kLanes ? static_cast<int>(size - i) : kLanes;
     const Vec x0 = load(x + i, lanes);
+#pragma GCC unroll 4
     for (int r = 0; r < N; ++r) {
       even[r] = multiply_add(load(rows + r * stride + i, lanes), x0, even[r]);
     }
   }
+#pragma GCC unroll 4
   for (int r = 0; r < N; ++r) out[r] = sum_lanes(even[r] + odd[r]);
 }
 
@@ -40,6 +46,42 @@ inline void dots(const float* rows, int64_t stride, int64_t count, const float* 
   int64_t r = 0;
   for (; r + 4 <= count; r += 4) dot_block<4>(rows + r * stride, stride, x, size, out + r);
   for (; r < count; ++r) dot_block<1>(rows + r * stride, stride, x, size, out + r);
+}
+
+// Calls emit(i, j, left(i) . right(j)) for i from `i` up to `i_end`, and j likewise, in tiles whose
+// sums stay in registers. A product is rounded alike in every tile and either order.
+template <int kLeft, int kRight, class Left, class Right, class Emit>
+inline void row_products(const Left& left, int64_t i, int64_t i_end, const Right& right, int64_t j,
+                         int64_t j_end, int64_t size, const Emit& emit) {
+  const int64_t j_begin = j;
+  for (; i + kLeft <= i_end; i += kLeft) {
+    for (j = j_begin; j + kRight <= j_end; j += kRight) {
+      Vec sums[kLeft][kRight];
+#pragma GCC unroll 12
+      for (int n = 0; n < kLeft * kRight; ++n) sums[n / kRight][n % kRight] = Vec{};
+      for_vectors(size, [&](int64_t at, int lanes) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int l = 0; l < kLeft; ++l) {
+          const Vec x = load(left(i + l) + at, lanes);
+#pragma GCC unroll 8
+          for (int r = 0; r < kRight; ++r) {
+            sums[l][r] = multiply_add(x, load(right(j + r) + at, lanes), sums[l][r]);
+          }
+        }
+      });
+#pragma GCC unroll 8
+      for (int l = 0; l < kLeft; ++l) {
+#pragma GCC unroll 8
+        for (int r = 0; r < kRight; ++r) emit(i + l, j + r, sum_lanes(sums[l][r]));
+      }
+    }
+    if constexpr (kRight > 1) {
+      row_products<kLeft, kRight / 2>(left, i, i + kLeft, right, j, j_end, size, emit);
+    }
+  }
+  if constexpr (kLeft > 1) {
+    row_products<1, kRight>(left, i, i_end, right, j_begin, j_end, size, emit);
+  }
 }
 
 // out = factor * x

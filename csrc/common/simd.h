@@ -87,7 +87,7 @@ inline Vec select(Mask mask, Vec yes, Vec no) {
   return (Vec)((mask & (Mask)yes) | (~mask & (Mask)no));
 }
 inline Vec abs(Vec v) { return (Vec)((Mask)v & 0x7fffffff); }
-inline Vec max(Vec a, Vec b) { return select(a > b, a, b); }
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 
 inline Vec square_root(Vec v) {
 #if defined(__AVX512F__)

@@ -1,10 +1,12 @@
 // Batched orthogonal matching pursuit. python/unghost/ops/omp_twin.py is the specification.
 //
-// Both kernels keep the residual and an orthonormal basis of the chosen atoms explicitly. The
+// The CUDA kernel keeps the residual and an orthonormal basis of the chosen atoms explicitly. The
 // atoms' coordinates in that basis are the Cholesky factor of their Gram matrix, found without
-// squaring its condition number. Gram space only screens: it estimates every atom's correlation
-// with the residual, and the few atoms within rounding error of the best are scored directly.
-// So a row's result is the same with and without `gram` and `cosines`.
+// squaring its condition number. The CPU kernel does so only where it must: see fits.h.
+//
+// `gram` and `cosines` screen: they estimate every atom's correlation with the residual, and the
+// few atoms within rounding error of the best are scored directly. So a row's result is the same
+// with and without them.
 #pragma once
 
 #include <cstdint>
@@ -49,6 +51,10 @@ UNGHOST_SHARED_FUNCTION int omp_steps(int size, int dim, int max_atoms) {
 static inline float omp_rounding(int dim, int steps) {
   return 2.4e-7f * (__builtin_sqrtf(dim) + __builtin_sqrtf(steps) + 4);
 }
+
+// Fills `gram` [size, size]. On the CPU, `omp` needs this one, rounded as its own products are.
+UNGHOST_DECLARE_KERNEL(void omp_gram(const float* atoms, int size, int dim, float* gram,
+                                     int threads))
 
 // `scratch` holds omp_scratch_floats(...) floats.
 UNGHOST_DECLARE_KERNEL(int64_t omp_scratch_floats(int64_t batch, int size, int dim, int max_atoms,

@@ -103,6 +103,18 @@ def test_a_row_is_the_same_alone_in_a_batch_and_on_every_path(native, monkeypatc
     assert_same(native.omp(targets, atoms, **options), together)
 
 
+@pytest.mark.parametrize("cosine", ["text", 0.99, 0.997])
+def test_the_gram_matrix_changes_nothing_over_many_steps(native, cosine):
+    """On the CPU, the closer atoms make the kernel change from products to a basis part way."""
+    if native.emulated:
+        pytest.skip("slow, and the CUDA kernel has one way only")
+    batch = 20
+    targets, atoms = coherent(batch, 101, 203, cosine=cosine, seed=12)
+    shared = native.omp(targets, atoms, max_atoms=70)
+    assert_same(native.omp(targets, [atoms] * batch, max_atoms=70), shared)
+    assert_is_omp(shared, targets, atoms, max_atoms=70, near_ties=1)
+
+
 def test_the_filter_decides_a_borderline_atom_alike_on_every_path(native):
     targets, atoms = coherent(5, 20, 200, seed=6)
     for limit in (unit(atoms) @ unit(targets[0])).topk(3).values.tolist():

@@ -106,7 +106,7 @@ def prepare_atoms(atoms: Tensor | Sequence[Tensor]) -> PreparedAtoms:
     backend = dispatch.choose(None, rows.device, dtype)
     prepared = PreparedAtoms(unit_rows(rows, "atoms", dtype, backend, allow_zero=True), sizes)
     if backend != "torch":
-        prepared = _with_gram(prepared)
+        prepared = _with_gram(prepared, backend)
     if rows.is_cuda:  # or another stream could read the Gram matrix before it is written
         torch.cuda.current_stream(rows.device).synchronize()
     return prepared
@@ -158,12 +158,19 @@ def _padded(atoms: PreparedAtoms) -> Tensor:
     return pad_sequence(list(rows.split(list(sizes))), batch_first=True)
 
 
-def _with_gram(atoms: PreparedAtoms) -> PreparedAtoms:
+def _with_gram(atoms: PreparedAtoms, backend: str) -> PreparedAtoms:
     """Add the Gram matrix, if the dictionary is shared and the matrix is of a sensible size."""
     rows = atoms._rows
     if atoms._gram is not None or atoms._sizes is not None or len(rows) > _MAX_GRAM_ATOMS:
         return atoms
-    return PreparedAtoms(rows, None, row_products(rows, rows))
+    if backend == "cuda":
+        return PreparedAtoms(rows, None, row_products(rows, rows))
+    size, dim = rows.shape
+    gram = rows.new_empty((size, size))
+    _native.cpu_omp_gram(
+        rows.data_ptr(), size, dim, gram.data_ptr(), *dispatch.cpu_workers(backend)
+    )
+    return PreparedAtoms(rows, None, gram)
 
 
 def _pursue_natively(
@@ -181,7 +188,7 @@ def _pursue_natively(
     # Matrix products serve only a shared dictionary.
     steps = min(max_atoms, size, dim) if batch and atoms._sizes is None else 0
     if steps > 1 and (on_gpu or _MATMUL_SPEEDUP * batch * (steps - 1) >= size):
-        atoms = _with_gram(atoms)
+        atoms = _with_gram(atoms, backend)
     if steps and (on_gpu or batch > _FEW_TARGETS):
         piece = max((_CUDA_PIECE_FLOATS if on_gpu else _CPU_PIECE_FLOATS) // size, 1)
         for rows, support, fit, stop in zip(*(t.split(piece) for t in outputs), strict=True):
