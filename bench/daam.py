@@ -18,12 +18,13 @@ from torch import Tensor
 from subjects import sd2_base
 from timing import machine
 from unghost import ops
-from unghost.models.diffusion import KeyProjection, Query, wrap_pipeline
 from unghost.models.diffusion.adapter import TIMESTEP
 from unghost.models.diffusion.attention import Layer, cross_attention_layers, installed
+from unghost.models.diffusion.loading import wrap_pipeline
+from unghost.models.diffusion.prompts import KeyProjection, WordQuery
 
 DISTRACTORS = ("dog", "sofa", "fox", "rabbit", "blanket", "tiger", "pillow", "floor")
-QUERY = Query("cat", "a photo of a {}.", DISTRACTORS)
+QUERY = WordQuery("cat", "a photo of a {}.", DISTRACTORS)
 TOLERANCE = 1e-4
 
 
@@ -50,7 +51,8 @@ def main() -> None:
     model, unet = wrap_pipeline(pipeline), pipeline.unet
     print(f"UNet of {unet.num_parameters():,} parameters, float32 on {model.device}; single runs")
     with timed("Encode the image"):
-        latent = model.encode(Image.fromarray(skimage.data.chelsea()), model.size_for(None))
+        pixels = model.preprocess(Image.fromarray(skimage.data.chelsea()), (512, 512))
+        latent = model.encode(torch.tensor(pixels))
     with timed(f"One map, encoding its prompt and {len(DISTRACTORS)} distractors"):
         heat = model.heat(latent, [QUERY], KeyProjection("omp", 1.0, 8, None))
     print(f"Map {list(heat.shape)}, from {heat.min():.4f} to {heat.max():.4f}")

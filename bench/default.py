@@ -6,6 +6,7 @@ python bench/default.py cost DATASET           # time, against min-max LeGrad
 """
 
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -13,10 +14,9 @@ import numpy as np
 
 import unghost
 from timing import machine, medians
-from unghost.attribution.grids import min_max
-from unghost.attribution.presence import presence
+from unghost.attribution.plan import view_encoder
+from unghost.attribution.presence import DEFAULT_PRESENCE, PRESENCES
 from unghost.attribution.settings import Settings
-from unghost.attribution.views import encode
 from unghost.evaluation.metrics import THRESHOLDS, metrics, summands
 from unghost.evaluation.protocols import Walk
 from unghost.evaluation.result import measure
@@ -40,17 +40,16 @@ def constants(explainer: unghost.Explainer, walk: Walk) -> None:
         )
         for t, n, q in MAP_CHOICES
     ]
-    per_image = []
+    per_image, encode = [], view_encoder(explainer.adapter, plans)
     for sample, pairs in walk:
-        (scene,) = encode(explainer.adapter, [sample.image], [plan.layout for plan in plans])
+        activations = encode([sample.image])
         scores = []
         for plan in plans:
-            stretched = min_max(plan.raw_maps(scene, plan.queries), plan.method.floor)
-            evidence = plan.evidence(scene)[:, None, None]
+            maps = plan.apply(activations).cpu()
+            stretched, evidence = maps.scaled("minmax")[0], maps.scores.evidence[0, :, None, None]
             for midpoint, contrast in SCALE_CHOICES:
-                grids = dict(
-                    zip(classes, stretched**contrast * presence(evidence, midpoint), strict=True)
-                )
+                gate = replace(PRESENCES[DEFAULT_PRESENCE], midpoint=midpoint)(evidence)
+                grids = dict(zip(classes, stretched**contrast * gate, strict=True))
                 scores.append(score_maps(sample, pairs, grids, 0.4))
         per_image.append(summands(np.stack(scores)).sum(1)[:, : len(THRESHOLDS)])
 

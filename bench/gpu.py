@@ -1,4 +1,4 @@
-"""Build, test, sanitise and time the CUDA kernels: `python bench/gpu.py`. See docs/gpu.md."""
+"""Build, test and time the CUDA kernels and a run: `python bench/gpu.py`. See docs/gpu.md."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from gpu_process import ROOT, Command, Finished, StageError, find_tool, run, run
 
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 OPS_TESTS_NEED = ("pytest", "numpy", "scipy", "sklearn")
+RUN_NEEDS = ("transformers", "sentencepiece", "PIL", "tifffile", "pyarrow", "pycocotools", "xxhash")
+RUN_NEEDS += ("braceexpand", "filelock", "fsspec", "platformdirs", "tqdm")
 REHEARSED_CAPABILITY = (9, 0)
 CHILD_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
@@ -47,12 +50,17 @@ class Stages:
     def cuda_tests(self, deadline: float) -> str:
         return f"passed: {self._run('cuda-tests', deadline).output.splitlines()[-1]}"
 
-    def timing(self, deadline: float) -> str:
-        output = self._run("timing", deadline).output
+    def timing(self, stage: str, deadline: float) -> str:
+        output = self._run(stage, deadline).output
         print(output, end="")
         if not self.capabilities:
             return "passed; nothing was measured"
         return f"passed; aims: {output.count('| yes |')} met, {output.count('| NO |')} missed"
+
+    def whole_run(self, deadline: float) -> str:
+        if missing := [name for name in RUN_NEEDS if find_spec(name) is None]:
+            return f"not run: it needs {', '.join(missing)}"
+        return self.timing("run", deadline)
 
     def ops_tests(self, deadline: float) -> str:
         if missing := [name for name in OPS_TESTS_NEED if find_spec(name) is None]:
@@ -133,11 +141,12 @@ def find_gpus(rehearse: bool) -> list[tuple[int, int]]:
 def run_stages(stages: Stages, began: float, budget: float) -> bool:
     # The share of the budget by which each must have ended, so spare time passes to the next.
     plan: list[tuple[str, Callable[[float], str], float]] = [
-        ("Build", stages.build, 0.45),
-        ("tests/cuda", stages.cuda_tests, 0.58),
-        ("Timing", stages.timing, 0.7),
-        ("tests/ops", stages.ops_tests, 0.82),
-        ("compute-sanitizer", stages.sanitizer, 0.97),
+        ("Build", stages.build, 0.4),
+        ("tests/cuda", stages.cuda_tests, 0.515),
+        ("Timing", partial(stages.timing, "timing"), 0.62),
+        ("A whole run", stages.whole_run, 0.76),
+        ("tests/ops", stages.ops_tests, 0.86),
+        ("compute-sanitizer", stages.sanitizer, 0.98),
     ]
     summary, passed = [], True
     for name, stage, share in plan:
@@ -161,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the stages on the CPU")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="build and log here, to reuse")
-    parser.add_argument("--minutes", type=float, default=8, help="the time for all stages")
+    parser.add_argument("--minutes", type=float, default=9, help="the time for all stages")
     options = parser.parse_args()
     capabilities = find_gpus(options.rehearse)
     with tempfile.TemporaryDirectory(prefix="unghost-gpu-") as temporary:

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import torch
@@ -70,6 +71,12 @@ def build(folder: Path, capabilities: list[tuple[int, int]], deadline: float) ->
     shutil.copytree(ROOT / "python" / "unghost", package, ignore=stale)
     for module in tree.glob("_native*.so"):
         shutil.copy(module, package)
+    # A run records the version that wrote it.
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    (metadata := package.with_name(f"unghost-{version}.dist-info")).mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: unghost\nVersion: {version}\n"
+    )
     return compiled.output
 
 

@@ -58,7 +58,7 @@ def ops_tests(backend: str) -> tuple[bool, int]:
 
 def main(site: str, stage: str, expected_device: str) -> None:
     sys.meta_path.insert(0, BuiltPackage(site))
-    sys.path.insert(0, str(TESTS))
+    sys.path[:0] = [str(TESTS), site]
     gpu = import_module("ops.gpu")
     if not import_module("unghost._native").__file__.startswith(site):
         raise SystemExit("Another unghost was imported than the one just built.")
@@ -68,6 +68,7 @@ def main(site: str, stage: str, expected_device: str) -> None:
         "cuda-tests": lambda: cuda_tests("*"),
         "small-tests": lambda: cuda_tests("*.Small.*"),
         "ops-tests": lambda: ops_tests(gpu.BACKEND),
+        "run": lambda: (import_module("gpu_run").print_table(gpu.ON_GPU), 0),
         "timing": lambda: (import_module("gpu_timing").print_table(), 0),
     }
     passed, skips = stages[stage]()

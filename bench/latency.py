@@ -60,12 +60,12 @@ def main() -> None:
 
     processor = transformers.AutoProcessor.from_pretrained(SIGLIP)
     for model, explainer in (
-        ("SigLIP B/16", unghost.Explainer.from_pretrained(SIGLIP)),
+        ("SigLIP B/16", unghost.Explainer.from_pretrained(SIGLIP, dtype="float32")),
         ("CLIP ViT-B/16", unghost.Explainer.from_model(clip_b16().to(device), processor)),
     ):
         explainer.explain(image, MANY_PROMPTS)
-        for name, method in METHODS.items():
-            row(model, method.title, partial(explainer.explain, image, method=name))
+        for name in explainer.methods:
+            row(model, METHODS[name].title, partial(explainer.explain, image, method=name))
     if not arguments.no_diffusion:
         explainer = unghost.Explainer.from_model(sd2_base().to(device))
         # On a CPU, the whole vocabulary would be slow to go through this text encoder.

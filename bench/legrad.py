@@ -61,7 +61,8 @@ def compare(title: str, model: Any, processor: Any, by_autograd: Callable[..., T
     getattr(model.vision_model, "pre_layrnorm", torch.nn.Identity()).requires_grad_(False)
     explainer = unghost.Explainer.from_model(model, processor)
     image = Image.fromarray(skimage.data.astronaut())
-    pixels = explainer.adapter.pixels(image, (224, 224))[None]
+    pixels = torch.tensor(explainer.adapter.preprocess(image, (224, 224)))
+    pixels = pixels.permute(2, 0, 1)[None] / 127.5 - 1  # as SigLIP's processor, which both have
     queries = explainer.text_space("a photo of a {}.").embed(PROMPTS)
 
     ours = explainer.explain(image, PROMPTS, method="legrad", osp=False, scale="raw").grids

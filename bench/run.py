@@ -1,19 +1,23 @@
-"""`unghost run`: its speed beside bare forward passes, and its growth with the dataset.
+"""`unghost run`: its speed beside bare forward passes, the host's share, and its growth.
 
-python bench/run.py speed FOLDER_OF_PHOTOS
+python bench/run.py speed FOLDER_OF_PHOTOS   # ends with `host`
+python bench/run.py host FOLDER_OF_PHOTOS
 python bench/run.py growth
 """
 
+import math
 import multiprocessing
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,29 +26,33 @@ from PIL import Image
 import unghost
 from subjects import FEW_PROMPTS as FEW
 from subjects import MANY_PROMPTS as MANY
+from subjects import save_siglip
 from timing import machine, medians
-from unghost.data.images import load_image
+from unghost.attribution.plan import Plan
 from unghost.data.sources import open_images
 from unghost.models.runtime import fast_linear_layers
+from unghost.models.vit.tower import ForwardPass
+from unghost.runs.measures import Measurement
 
 LEGRAD = {"method": "legrad", "scale": "minmax"}
-CASES: dict[str, tuple[list[str], dict[str, Any]]] = {
-    "min-max LeGrad, 80 prompts": (FEW, LEGRAD),
-    "min-max LeGrad, 1,000 prompts": (MANY, LEGRAD),
-    "default, 80 prompts": (FEW, {}),
-    "default, 1,000 prompts": (MANY, {}),
-    "default, 1,000 prompts, tiles=1, keep_maps=10": (MANY, {"tiles": 1, "keep_maps": 10}),
+CASES: dict[str, tuple[list[str], dict[str, Any], float]] = {  # with the aim, as a share of bare
+    "default, 80 prompts": (FEW, {}, 0.175),
+    "default, 1,000 prompts": (MANY, {}, 0.175),
+    "min-max LeGrad, 80 prompts": (FEW, LEGRAD, 0.8),
+    "min-max LeGrad, 1,000 prompts": (MANY, LEGRAD, 0.75),
+    "tiles=1, keep_maps=10, 1,000 prompts": (MANY, {"tiles": 1, "keep_maps": 10}, 0.9),
 }
 BATCH, IMAGES = 8, 24
 
 
 def speed(folder: str, scratch: Path) -> None:
     """A run is timed whole: listing, hashing the weights, OSP, decoding and writing."""
-    files = [image.path for image in open_images(folder)][:IMAGES]
-    explainer = unghost.Explainer.from_pretrained()
-    encoder, numbers = explainer.adapter, count()
-    pixels = torch.stack([encoder.pixels(load_image(file), (224, 224)) for file in files])
-    pixels, runs = pixels.to(encoder.device), {}
+    photos = list(open_images(folder))[:IMAGES]
+    files = [photo.path for photo in photos]
+    explainer = unghost.Explainer.from_pretrained(dtype="float32")
+    encoder, numbers, runs = explainer.dual_encoder(), count(), {}
+    resized = np.stack([encoder.preprocess(photo.load(), (224, 224)) for photo in photos])
+    pixels = (torch.from_numpy(resized).permute(0, 3, 1, 2) / 127.5 - 1).to(encoder.device)
 
     def bare() -> None:
         # With the same matrix products as a run's, which on some CPUs are faster than torch's own.
@@ -53,22 +61,65 @@ def speed(folder: str, scratch: Path) -> None:
                 encoder.model.get_image_features(pixel_values=batch)
 
     def run(name: str) -> None:
-        (prompts, options), out = CASES[name], scratch / str(next(numbers))
-        runs[name] = out
-        result = unghost.run(explainer, files, prompts, out=out, batch_size=BATCH, **options)
+        prompts, options, _ = CASES[name]
+        runs[name] = scratch / str(next(numbers))
+        result = unghost.run(explainer, files, prompts, out=runs[name], **options)
         assert result.summary["rows"] == len(files) * len(prompts)
 
     print(f"{len(files)} images; medians of turns with the bare passes")
-    for name, (_, options) in CASES.items():
-        rounds = 5 if options else 2  # with its tiles, the default takes five times as long
+    for name, (_, options, aim) in CASES.items():
+        rounds = 5 if options else 3  # with its tiles, the default takes five times as long
         seconds = medians({"bare": bare, name: partial(run, name)}, rounds=rounds)
         out = runs[name]
         rows = sum(file.stat().st_size for file in out.glob("*.parquet")) / len(files)
         maps = sum(file.stat().st_size for file in out.glob("_maps/*")) / len(files)
         print(
             f"{name}: {len(files) / seconds[name]:.2f} images/s, "
-            f"{seconds['bare'] / seconds[name]:.0%} of {len(files) / seconds['bare']:.2f} bare; "
-            f"an image takes {rows:,.0f} B of rows and {maps:,.0f} B of maps"
+            f"{seconds['bare'] / seconds[name]:.1%} of {len(files) / seconds['bare']:.2f} bare "
+            f"(aim {aim:.1%}); an image takes {rows:,.0f} B of rows and {maps:,.0f} B of maps",
+            flush=True,
+        )
+    host(folder, scratch)
+
+
+def host(folder: str, scratch: Path) -> None:
+    """The CPU time of a run, less that of the three calls whose work a GPU would take over.
+
+    The model is SigLIP B/16 made narrow, so that pixels, maps and shards have their true sizes.
+    """
+    narrow = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    save_siglip(scratch / "narrow", num_hidden_layers=1, **narrow)
+    explainer = unghost.Explainer.from_pretrained(scratch / "narrow", device="cpu")
+    (photos := scratch / "photos").mkdir()
+    for number, photo in zip(range(1024), cycle(open_images(folder))):
+        (photos / f"{number}.jpg").symlink_to(Path(photo.path).absolute())
+    torch.set_num_threads(1)  # so that all of the device's work is this thread's
+    on_the_device = 0.0
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            nonlocal on_the_device
+            start, result = time.thread_time(), function(*arguments)
+            on_the_device += time.thread_time() - start
+            return result
+
+        return call
+
+    for name, options in {"default": {}, "tiles=1": {"tiles": 1}}.items():
+        explainer.explain(photos / "0.jpg", FEW)
+        with (
+            patch.object(ForwardPass, "__call__", timed(ForwardPass.__call__)),
+            patch.object(Plan, "apply", timed(Plan.apply)),
+            patch.object(Measurement, "__init__", timed(Measurement.__init__)),
+        ):
+            on_the_device, process, thread = 0.0, time.process_time(), time.thread_time()
+            run = unghost.run(explainer, photos, FEW, out=scratch / name, batch_size=64, **options)
+            process, thread = time.process_time() - process, time.thread_time() - thread
+        per_photo = 1000 / run.summary["images"]
+        total, serial = (per_photo * (each - on_the_device) for each in (process, thread))
+        print(
+            f"Host, {name}, 80 prompts: {total:.1f} ms of CPU a photo, of which {serial:.2f} in "
+            f"the main thread; 1,000 images/s needs {math.ceil(total)} cores"
         )
 
 
@@ -116,7 +167,7 @@ def _peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    benchmarks = {"speed": speed, "growth": growth}
+    benchmarks = {"speed": speed, "host": host, "growth": growth}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
     print(machine())

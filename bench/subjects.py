@@ -1,8 +1,11 @@
 """What several benchmarks run on: prompts, and true architectures with random weights."""
 
+import io
 from itertools import product
+from pathlib import Path
 from typing import Any
 
+import sentencepiece
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
@@ -12,6 +15,25 @@ from unghost.dictionary import default_vocabulary
 SIGLIP = "google/siglip-base-patch16-224"
 FEW_PROMPTS = list(default_vocabulary()[::8][:80])
 MANY_PROMPTS = [size + word for size, word in product(("", "small "), default_vocabulary())][:1000]
+
+
+def save_siglip(folder: Path, **vision: int) -> None:
+    """SigLIP B/16, but for `vision`. It needs no download, and its text tower is cut short."""
+    folder.mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(f"a photo of a small {word}" for word in default_vocabulary()),
+        model_writer=(pieces := io.BytesIO()),
+        vocab_size=300,
+        minloglevel=2,
+    )
+    (folder / "spiece.model").write_bytes(pieces.getvalue())
+    transformers.SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
+    transformers.SiglipImageProcessor().save_pretrained(folder)
+    torch.manual_seed(0)
+    text = vision | {"num_hidden_layers": 1, "max_position_embeddings": 32, "vocab_size": 300}
+    text |= {"bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.SiglipConfig(text_config=text, vision_config=vision)
+    transformers.SiglipModel(config).save_pretrained(folder)
 
 
 def clip_b16(attention: str = "sdpa") -> Any:
