@@ -11,11 +11,11 @@ from PIL import Image
 from support.tiny_diffusion import BUILDERS
 from unghost import OSP, Explainer, UnghostError
 from unghost.app import markup
-from unghost.app.question import Question, entries
+from unghost.app.controls import Controls, entries
 from unghost.app.workbench import Workbench
 from unghost.models.diffusion.adapter import Diffusion
 
-QUESTION = Question(("cat", "sheep"), ("legrad",), "minmax")
+CONTROLS = Controls(("cat", "sheep"), ("legrad",), "minmax")
 
 
 def picture(seed, shape=(30, 44, 3)):
@@ -42,15 +42,15 @@ def assert_close(actual, expected):
 )
 def test_maps_are_those_of_explain(bench, explainer, scale, words, cosine):
     image = picture(0, (600, 700, 3))  # larger than the preview
-    question = Question(("cat", "sheep"), tuple(bench.methods), scale, words or (), 3, cosine)
-    comparison = bench.compare(bench.open(image), question)
+    controls = Controls(("cat", "sheep"), tuple(bench.methods), scale, words or (), 3, cosine)
+    comparison = bench.compare(bench.open(image), controls)
     assert len(comparison.pairs) == 6
     osp = OSP(words, max_atoms=3, max_cosine=cosine)
     for pair in comparison.pairs:
         for grids, choice in ((pair.plain, False), (pair.with_osp, osp)):
             options = {"method": pair.method, "osp": choice, "scale": scale}
-            assert_close(grids, explainer.explain(image, question.prompts, **options).grids)
-    first = explainer.explain(image, question.prompts, osp=osp)
+            assert_close(grids, explainer.explain(image, controls.prompts, **options).grids)
+    first = explainer.explain(image, controls.prompts, osp=osp)
     assert_close(comparison.presence, first.presence)
     assert comparison.projection.removed == first.removed
 
@@ -65,8 +65,8 @@ def test_a_photo_is_encoded_once(bench, encoded):
         {"max_atoms": 2, "max_cosine": 0.99},
         {"methods": ("legrad", "gradcam")},
     ):
-        bench.compare(photo, replace(QUESTION, **change))
-    bench.compare(photo, replace(QUESTION, methods=("densecam",)))
+        bench.compare(photo, replace(CONTROLS, **change))
+    bench.compare(photo, replace(CONTROLS, methods=("densecam",)))
     assert encoded == [5]  # the whole image and DenseCAM's 2 x 2 tiles
 
 
@@ -75,7 +75,7 @@ def test_the_cache_is_keyed_by_pixels_and_bounded(bench, encoded, tmp_path):
     counts = []
     sources = [picture(0), picture(1), tmp_path / "same.png", picture(2), picture(0), picture(1)]
     for number, source in enumerate(sources):
-        bench.compare(bench.open(source), replace(QUESTION, prompts=(f"cat {number}",)))
+        bench.compare(bench.open(source), replace(CONTROLS, prompts=(f"cat {number}",)))
         counts.append(len(encoded))
     assert counts == [1, 2, 2, 3, 3, 4]
 
@@ -83,8 +83,8 @@ def test_the_cache_is_keyed_by_pixels_and_bounded(bench, encoded, tmp_path):
 def test_tabs_get_their_own_maps_and_warnings(bench, explainer):
     def tab(seed):
         prompt = "cat " * 45 if seed % 2 else "cat"
-        question = replace(QUESTION, prompts=(prompt,))
-        return bench.compare(bench.open(picture(seed)), question)
+        controls = replace(CONTROLS, prompts=(prompt,))
+        return bench.compare(bench.open(picture(seed)), controls)
 
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(tab, [0, 1, 2, 3, 4, 1]))
@@ -97,7 +97,7 @@ def test_tabs_get_their_own_maps_and_warnings(bench, explainer):
 
 def test_a_flat_image_draws_on_the_raw_scale(bench):
     photo = bench.open(Image.new("RGB", (2000, 1), "red"))
-    comparison = bench.compare(photo, replace(QUESTION, scale="raw"))
+    comparison = bench.compare(photo, replace(CONTROLS, scale="raw"))
     assert not comparison.pairs[0].plain.any()
     assert "LeGrad: 0 to 1." in markup.results(photo, comparison)
 
@@ -110,9 +110,9 @@ def test_stable_diffusion(tmp_path, monkeypatch):
     monkeypatch.setattr(Diffusion, "encode", lambda *a: encoded.append(1) or encode(*a))
     bench = Workbench(explainer)
     assert (bench.methods, bench.scales) == (["daam"], ["minmax", "raw"])
-    photo, question = bench.open(picture(0)), Question(("cat",), ("daam",), "minmax")
-    bench.compare(photo, replace(question, prompts=("sofa",), scale="raw"))
-    comparison = bench.compare(photo, replace(question, distractors=("dog", "sofa")))
+    photo, controls = bench.open(picture(0)), Controls(("cat",), ("daam",), "minmax")
+    bench.compare(photo, replace(controls, prompts=("sofa",), scale="raw"))
+    comparison = bench.compare(photo, replace(controls, distractors=("dog", "sofa")))
     assert encoded == [1]
     assert_close(comparison.pairs[0].with_osp, expected)
     html = markup.results(photo, comparison)
@@ -139,4 +139,4 @@ def test_entries():
 )
 def test_bad_questions(bench, change, message):
     with pytest.raises(UnghostError, match=message):
-        bench.compare(bench.open(picture(0)), replace(QUESTION, **change))
+        bench.compare(bench.open(picture(0)), replace(CONTROLS, **change))

@@ -388,3 +388,29 @@ def test_a_notebook_shows_a_picture_and_markup_stays_text(explainer):
     result = explainer.explain(photo(), [r"$\bad{$", "<script>"])
     assert Image.open(io.BytesIO(result._repr_png_())).format == "PNG"
     assert "<script>" in repr(result)
+
+
+@pytest.mark.parametrize("kind", MAIN_KINDS)
+def test_mixed_precision_is_for_the_default_maps_alone(tiny, kind):
+    """As `from_pretrained` leaves a model on CUDA."""
+    full = tiny(kind).explainer
+    mixed = Explainer.from_model(tiny(kind).model, tiny(kind).processor)
+    mixed.adapter.allow_half()
+    assert mixed.adapter.fingerprint() == full.adapter.fingerprint()  # so runs change device
+    exact, rounded = (each.explain(photo(), default_vocabulary()[:80]) for each in (full, mixed))
+    assert rounded.removed == exact.removed
+    assert 0 < (rounded.grids - exact.grids).abs().max() <= 0.03
+    close(rounded.presence, exact.presence, 0.03)
+    for options in ({"scale": "minmax"}, {"method": "gradcam"}):
+        grids = (each.explain(photo(), PROMPTS, **options).grids for each in (full, mixed))
+        assert torch.equal(*grids)
+
+
+def test_a_model_that_overflows_float16_stays_in_float32():
+    model, processor = transformers_clip()
+    with torch.no_grad():
+        model.vision_model.encoder.layers[0].mlp.fc1.weight.mul_(1e5)
+    explainer = Explainer.from_model(model, processor)
+    expected = explainer.explain(photo(), PROMPTS).grids
+    explainer.adapter.allow_half()
+    assert torch.equal(explainer.explain(photo(), PROMPTS).grids, expected)

@@ -19,7 +19,7 @@ def model_of(forward):
         device=torch.device("cpu"),
         input_size=lambda grid: grid,
         preprocess=lambda crop, size: np.array(crop.resize(size[::-1], Image.Resampling.BOX)),
-        encoder=lambda grid, layers: forward,
+        encoder=lambda *_: forward,
     )
 
 

@@ -32,7 +32,7 @@ def photo_card(photo: Photo, name: str) -> str:
 
 
 def results(photo: Photo, comparison: Comparison) -> str:
-    columns = [_column(photo.preview, pair, comparison.question.scale) for pair in comparison.pairs]
+    columns = [_column(photo.preview, pair, comparison.controls.scale) for pair in comparison.pairs]
     return str(_macros().results(comparison, columns, _data_url(photo.preview)))
 
 

@@ -12,7 +12,7 @@ import skimage.data
 
 from unghost._utils.errors import UnghostError
 from unghost.app import markup
-from unghost.app.question import MOST_PROMPTS, Question, entries
+from unghost.app.controls import MOST_PROMPTS, Controls, entries
 from unghost.app.workbench import Photo, Workbench
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import DEFAULT_ATOMS
@@ -176,7 +176,7 @@ class _Actions:
         if photo is None:
             return markup.messages(["There is no photo: drop one in, or use the example."], "error")
         try:
-            question = Question(
+            controls = Controls(
                 entries(prompts),
                 tuple(sorted(methods, key=list(METHODS).index)),
                 scale,
@@ -184,7 +184,7 @@ class _Actions:
                 max_atoms,
                 "auto" if automatic else max_cosine,
             )
-            return markup.results(photo, self._bench.compare(photo, question))
+            return markup.results(photo, self._bench.compare(photo, controls))
         except UnghostError as error:
             return markup.messages([str(error)], "error")
 

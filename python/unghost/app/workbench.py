@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostWarning
-from unghost.app.question import Question
+from unghost.app.controls import Controls
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.methods import SCALES
 from unghost.attribution.osp import Projection
@@ -51,7 +51,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Comparison:
-    question: Question
+    controls: Controls
     pairs: list[Pair]
     presence: Tensor | None  # the first method's; DAAM has none
     projection: Projection | None  # DAAM has no one list of removed words
@@ -83,20 +83,20 @@ class Workbench:
         image.thumbnail(_PREVIEW)
         return Photo(key, size, image, views, notes)
 
-    def compare(self, photo: Photo, question: Question) -> Comparison:
-        checks.one_of(scale := question.scale, self.scales, "scale")
-        methods = checks.some_of(question.methods, self.methods, "method")
+    def compare(self, photo: Photo, controls: Controls) -> Comparison:
+        checks.one_of(scale := controls.scale, self.scales, "scale")
+        methods = checks.some_of(controls.methods, self.methods, "method")
         pairs, notes, with_osp = [], [], []
         with self._lock:
             for method in methods:
-                plain, plain_notes = self._column(photo, question.prompts, method, False)
-                maps, osp_notes = self._column(photo, question.prompts, method, question.osp)
+                plain, plain_notes = self._column(photo, controls.prompts, method, False)
+                maps, osp_notes = self._column(photo, controls.prompts, method, controls.osp)
                 pairs.append(Pair(method, plain.scaled(scale)[0], maps.scaled(scale)[0]))
                 notes += plain_notes + osp_notes
                 with_osp.append(maps)
         scores, projection = with_osp[0].scores, with_osp[0].plan.projection
         presence = scores.presence[0] if scores else None
-        return Comparison(question, pairs, presence, projection, list(dict.fromkeys(notes)))
+        return Comparison(controls, pairs, presence, projection, list(dict.fromkeys(notes)))
 
     def _column(
         self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool

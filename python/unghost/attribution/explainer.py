@@ -47,7 +47,7 @@ class Explainer:
         name: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         device: str | torch.device | None = None,
-        dtype: str | torch.dtype = "float32",
+        dtype: str | torch.dtype | None = None,
         allow_pickle: bool = False,
     ) -> "Explainer":
         """Load a model.
@@ -56,7 +56,8 @@ class Explainer:
             name: A Hugging Face name or a folder, in the layout of transformers, open_clip or
                 diffusers, or "open_clip:ARCHITECTURE/TAG".
             device: By default CUDA, else MPS, else the CPU.
-            dtype: float32, float16 or bfloat16.
+            dtype: float32, float16 or bfloat16. By default float32, but on CUDA the default maps
+                take the vision tower's products in float16.
             allow_pickle: Accept weights that are not safetensors.
         """
         return cls(load_model(name, device=device, dtype=dtype, allow_pickle=allow_pickle))

@@ -110,6 +110,11 @@ class Plan(ABC):
     def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
         """Raw maps and then, if the model has them, evidence and similarity."""
 
+    @property
+    def bears_half(self) -> bool:
+        """Min-max stretches the rounding in a faint map, which calibration dims again."""
+        return self.method.bears_half and self.settings.scale == "calibrated"
+
     def describe(self) -> dict[str, Any]:
         """The settings as JSON, with the choices that were left to the method and the model."""
         return self.settings.describe() | {
@@ -138,7 +143,8 @@ class Plan(ABC):
 
 def view_encoder(model: ImageModel, plans: Sequence[Plan]) -> ViewEncoder:
     """The forward pass that serves all these plans."""
-    return ViewEncoder(model, [plan.layout for plan in plans], max(plan.layers for plan in plans))
+    layouts, layers = [plan.layout for plan in plans], max(plan.layers for plan in plans)
+    return ViewEncoder(model, layouts, layers, half=all(plan.bears_half for plan in plans))
 
 
 def working_memory(device: torch.device) -> int:

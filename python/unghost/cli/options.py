@@ -66,7 +66,9 @@ class ModelFlags:
         ),
     ] = None
     device: Annotated[str | None, Option(help="cpu, cuda or mps. By default, the best.")] = None
-    dtype: Annotated[str, Option(help="float32, float16 or bfloat16.")] = "float32"
+    dtype: Annotated[
+        str | None, Option(help="float32, float16 or bfloat16. By default float32, mixed on CUDA.")
+    ] = None
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Accept weights that are not safetensors.")
     ] = False

@@ -29,10 +29,10 @@ def load_encoder(
     source: str | os.PathLike[str],
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype | None = None,
     allow_pickle: bool = False,
 ) -> DualEncoder:
-    target, precision = choose_device(device), choose_dtype(dtype)
+    target, precision = choose_device(device), choose_dtype(dtype or "float32")
     name = os.path.expanduser(source)
     encoder: DualEncoder
     if name.startswith("open_clip:"):
@@ -45,6 +45,8 @@ def load_encoder(
         encoder = transformers_adapter.load(name, precision, allow_pickle)
     encoder.model.to(target)
     encoder.verify(stock=True)
+    if dtype is None and target.type == "cuda":
+        encoder.allow_half()
     return encoder
 
 

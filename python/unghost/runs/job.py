@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from typing import Unpack
 
-import unghost
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
@@ -182,7 +182,7 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
     return {
         "format": manifest.FORMAT,
         "format_version": manifest.FORMAT_VERSION,
-        "unghost": unghost.__version__,
+        "unghost": version("unghost"),
         "model": {
             "name": model.name,
             "revision": model.revision,

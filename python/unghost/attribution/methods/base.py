@@ -25,6 +25,7 @@ class Method:
     # From the model's number of blocks. `None`: the method has no layers to choose.
     default_layers: Callable[[int], int] | None = None
     tiles: int = 1
+    bears_half: bool = False  # bench/precision.py shows that its calibrated maps do
     linear: bool = False  # in the query; otherwise it is rectified
     contrast: float = 1  # the power that the calibrated scale raises the min-max map to
     threshold: float = 0.4

@@ -27,6 +27,7 @@ DENSECAM = Method(
     needs=Capability.DENSE_FEATURES,
     default_layers=lambda blocks: 1,
     tiles=2,
+    bears_half=True,
     linear=True,
     contrast=2,
     floor=-1,  # zero is no landmark: SigLIP's cosines are often negative all over a true match

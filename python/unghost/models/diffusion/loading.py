@@ -39,10 +39,10 @@ def load_diffusion(
     name: str | os.PathLike[str],
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype | None = None,
     allow_pickle: bool = False,
 ) -> Diffusion:
-    target, precision = choose_device(device), choose_dtype(dtype)
+    target, precision = choose_device(device), choose_dtype(dtype or "float32")
     name = os.path.expanduser(name)
     index = hub.read_json(name, INDEX_FILE)
     xl = _is_xl(name, [str(index.get("_class_name", "pipeline of no class"))])

@@ -53,7 +53,7 @@ class DualEncoder(ImageModel):
     def __init__(self, model: nn.Module, name: str, pixel_format: PixelFormat) -> None:
         self.model, self.name, self.pixel_format = model, name, pixel_format
         self.resample = pixel_format.resample
-        self.precision: torch.dtype | None = None  # of the forward pass, if not the weights'
+        self.may_use_half = False  # for the products of its forward pass, whatever the weights are
 
     @abstractmethod
     def tower(self) -> VisionTower:
@@ -150,12 +150,13 @@ class DualEncoder(ImageModel):
         patch = self.tower().stem.patch
         return grid[0] * patch[0], grid[1] * patch[1]
 
-    def encoder(self, grid: Grid, layers: int) -> Callable[[Tensor], Trace]:
+    def encoder(self, grid: Grid, layers: int, half: bool = False) -> Callable[[Tensor], Trace]:
         with plain_computation(self.device):
             tower = self.tower()
-            forward = self._forward_pass(tower, grid, self.precision)
+            precision = torch.float16 if half and self.may_use_half else self.dtype
+            forward = self._forward_pass(tower, grid, precision)
         keep = max(layers + 1, tower.head.region_layers)  # a block's input, and its output
-        return lambda pixels: Trace(tower, forward(pixels, keep), grid)
+        return lambda pixels: Trace(tower, forward(pixels, keep), grid, precision)
 
     def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint:
         tower = self.tower()
@@ -192,21 +193,32 @@ class DualEncoder(ImageModel):
             if not any(self._agrees(tower, size) for size in (*quick, self._trained_size())):
                 raise self._unsupported("its own forward pass gives another image embedding")
 
+    def allow_half(self) -> None:
+        """Unless float16 moves this model's embedding, as it does where activations overflow."""
+        grid, self.may_use_half = self.grid_for(None), True
+        with plain_computation(self.device):
+            pixels = self._noise(self.input_size(grid))
+            full, half = (self.encoder(grid, 0, h)(pixels).embedding() for h in (False, True))
+            self.may_use_half = bool((full - half).norm() <= _LARGEST_FULL_PRECISION_ERROR)
+
+    def _noise(self, size: tuple[int, int]) -> Tensor:
+        return upload(
+            [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)], self.device
+        )
+
     def _agrees(self, tower: VisionTower, size: tuple[int, int]) -> bool:
         grid = (size[0] // tower.stem.patch[0], size[1] // tower.stem.patch[1])
-        noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
-        pixels, forward = upload([noise], self.device), self._forward_pass(tower, grid)
-        ours = Trace(tower, forward(pixels, 1), grid).embedding()
+        pixels, forward = self._noise(size), self._forward_pass(tower, grid, self.dtype)
+        ours = Trace(tower, forward(pixels, 1), grid, self.dtype).embedding()
         require_finite(ours, f"The vision tower of {self.name}")
-        theirs = F.normalize(self._embed_pixels(forward.standardise(pixels)).to(ours), dim=-1)
+        standard = forward.standardise(pixels).permute(0, 3, 1, 2)
+        theirs = F.normalize(self._embed_pixels(standard).to(ours), dim=-1)
         allowed = _LARGEST_EMBEDDING_ERROR.get(self.dtype, _LARGEST_FULL_PRECISION_ERROR)
         return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
 
-    def _forward_pass(
-        self, tower: VisionTower, grid: Grid, dtype: torch.dtype | None = None
-    ) -> ForwardPass:
+    def _forward_pass(self, tower: VisionTower, grid: Grid, precision: torch.dtype) -> ForwardPass:
         form = self.pixel_format
-        return ForwardPass(tower, grid, dtype or tower.stem.kernel.dtype, form.mean, form.std)
+        return ForwardPass(tower, grid, precision, form.mean, form.std)
 
     def _trained_size(self) -> tuple[int, int]:
         return self.input_size(self.tower().stem.trained_grid)

@@ -106,8 +106,9 @@ class ResidualMlp:
     activation: Callable[[Tensor], Tensor]
     down: Linear
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(self.norm(x)))).add_(x)
+    def __call__(self, x: Tensor, precision: torch.dtype | None = None) -> Tensor:
+        normed = self.norm(x).to(precision or x.dtype)
+        return _residual(x, self.down(self.activation(self.up(normed))))
 
     def linearise(self, x: Tensor) -> PullBack:
         through_hidden = self._linearise_hidden(x)
@@ -139,14 +140,18 @@ class Block:
     heads: int
     mlp: ResidualMlp
 
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        normed = self.norm(x)
+    def project(self, normed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (split_heads(p(normed), self.heads) for p in (self.query, self.key, self.value))
         return q, k, v
 
-    def __call__(self, x: Tensor) -> Tensor:
-        mixed = F.scaled_dot_product_attention(*self.project(x))
-        return self.mlp(self.out(merge_heads(mixed)).add_(x))
+    def __call__(self, x: Tensor, precision: torch.dtype) -> Tensor:
+        """Products are taken in `precision`. Norms and the residual stream keep `x`'s dtype."""
+        mixed = F.scaled_dot_product_attention(*self.project(self.norm(x).to(precision)))
+        return self.mlp(_residual(x, self.out(merge_heads(mixed))), precision)
+
+
+def _residual(x: Tensor, update: Tensor) -> Tensor:
+    return update.add_(x) if update.dtype == x.dtype else x + update
 
 
 @dataclass(frozen=True)
@@ -163,7 +168,7 @@ class LinearisedBlock:
 
     def __init__(self, block: Block, tokens: Tensor, rows: int) -> None:
         self._block, self._rows = block, rows
-        q, self._k, self._v = (each[:, None] for each in block.project(tokens))
+        q, self._k, self._v = (each[:, None] for each in block.project(block.norm(tokens)))
         self._scale = q.shape[-1] ** -0.5
         self._q = q[..., :rows, :]
         # [views, 1, heads, rows, tokens]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unghost.models.base import Grid
 from unghost.models.vit.heads import Head
-from unghost.models.vit.layers import Block, Norm
+from unghost.models.vit.layers import Block, Linear, Norm
 
 
 @dataclass(frozen=True)
@@ -47,39 +47,44 @@ class VisionTower:
 
 
 class ForwardPass:
-    """A tower at one input size and precision, with its constants made once."""
+    """A tower at one input size, with its constants made once.
+
+    `precision` is that of the blocks' products. All else is in the dtype of the weights.
+    """
 
     def __init__(
         self,
         tower: VisionTower,
         grid: Grid,
-        dtype: torch.dtype,
+        precision: torch.dtype,
         mean: Sequence[float],
         std: Sequence[float],
     ) -> None:
-        stem, self._tower = tower.stem, tower
+        stem, self._tower, self._precision = tower.stem, tower, precision
         wide, device = working_dtype(stem.kernel), stem.kernel.device
         self._mean, self._std = (torch.tensor(x, dtype=wide, device=device) for x in (mean, std))
-        self._kernel, self._prefix = stem.kernel.to(dtype), stem.prefix.to(dtype)
-        self._bias = None if stem.bias is None else stem.bias.to(dtype)
-        self._positions = stem.positions_on(grid).to(dtype)
+        # Not a convolution, which cuDNN would round to TF32.
+        self._embed = Linear(stem.kernel.permute(0, 2, 3, 1).flatten(1), stem.bias)
+        self._positions = stem.positions_on(grid).to(stem.kernel.dtype)
+        self._prefix = stem.prefix.to(stem.kernel.dtype)
 
     def standardise(self, pixels: Tensor) -> Tensor:
-        """uint8 [views, height, width, 3] to what the model takes: [views, 3, height, width]."""
+        """uint8 [..., 3] to the values that the model takes."""
         standard = pixels.to(self._mean.dtype).div_(255).sub_(self._mean).div_(self._std)
-        return standard.to(self._kernel.dtype).permute(0, 3, 1, 2)
+        return standard.to(self._positions.dtype)
 
     def __call__(self, pixels: Tensor, keep: int) -> list[Tensor]:
         """The last `keep` of: the first block's input, then each block's output."""
         states = deque([self._tokens(pixels)], keep)
         for block in self._tower.blocks:
-            states.append(block(states[-1]))
+            states.append(block(states[-1], self._precision))
         return list(states)
 
     def _tokens(self, pixels: Tensor) -> Tensor:
-        stem = self._tower.stem
-        patches = F.conv2d(self.standardise(pixels), self._kernel, self._bias, stride=stem.patch)
-        tokens = patches.flatten(2).mT + self._positions
+        stem, (height, width) = self._tower.stem, self._tower.stem.patch
+        patches = pixels.unflatten(2, (-1, width)).unflatten(1, (-1, height)).transpose(2, 3)
+        standard = self.standardise(patches.contiguous()).flatten(3).flatten(1, 2)
+        tokens = self._embed(standard).add_(self._positions)
         tokens = torch.cat([self._prefix.expand(len(tokens), -1, -1), tokens], 1)
         return tokens if stem.norm is None else stem.norm(tokens)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,19 +20,24 @@ _ACCELERATOR_CHUNK_ELEMENTS = 2**26
 class Trace(DenseFeatures):
     """The tokens of a batch of views. Layers count back from the end: -1 is the last block.
 
-    Gradients are taken in float32. Dense features stay in the precision of the forward pass.
+    Each state is [views, tokens, width]. Gradients are taken in float32, and dense features in the
+    `precision` of the forward pass.
     """
 
-    def __init__(self, tower: VisionTower, states: Sequence[Tensor], grid: Grid) -> None:
+    def __init__(
+        self, tower: VisionTower, states: Sequence[Tensor], grid: Grid, precision: torch.dtype
+    ) -> None:
         super().__init__(grid, states[-1].device)
-        self.tower, self.states = tower, states  # each [views, tokens, width]
+        self.tower, self.states, self._precision = tower, states, precision
         self.region_layers = min(tower.head.region_layers, len(tower.blocks))
 
     def __len__(self) -> int:
         return len(self.states[-1])
 
     def __getitem__(self, views: slice | list[int]) -> "Trace":
-        return Trace(self.tower, [state[views] for state in self.states], self.grid)
+        return Trace(
+            self.tower, [state[views] for state in self.states], self.grid, self._precision
+        )
 
     @memoised
     def embedding(self) -> Tensor:
@@ -43,7 +49,8 @@ class Trace(DenseFeatures):
         return mean[:, len(self.tower.stem.prefix) :].unflatten(1, self.grid)
 
     def embed(self, cells: Tensor) -> Tensor:
-        embeddings = self.tower.head.through_values(self.tower.blocks[-1], cells.flatten(1, 2))
+        inputs = cells.flatten(1, 2).to(self._precision)
+        embeddings = self.tower.head.through_values(self.tower.blocks[-1], inputs)
         return embeddings.to(working_dtype(embeddings))
 
     def tokens(self, layer: int) -> Tensor:
@@ -63,7 +70,7 @@ class Trace(DenseFeatures):
     @memoised
     def without_pooler_norm(self) -> "Trace":
         head = self.tower.head.without_pooler_norm()
-        return Trace(replace(self.tower, head=head), self.states, self.grid)
+        return Trace(replace(self.tower, head=head), self.states, self.grid, self._precision)
 
     @memoised
     def block(self, layer: int, rows: int) -> LinearisedBlock:

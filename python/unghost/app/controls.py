@@ -14,7 +14,7 @@ LONGEST_ENTRY = 200
 
 
 @dataclass(frozen=True)
-class Question:
+class Controls:
     prompts: tuple[str, ...]
     methods: tuple[str, ...]
     scale: str
