@@ -69,6 +69,7 @@ def test_no_module_reaches_into_another_ones_objects():
         (path, node.attr)
         for path, node in nodes(ast.Attribute)
         if is_private(node.attr)
+        and node.attr != "_version"  # a tensor's
         and getattr(node.value, "id", None) not in ("self", "cls")
         and path not in defined.get(node.attr, {path})
     ]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -126,3 +127,20 @@ def test_help_does_not_import_torch():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert "--prompt" in done.stdout
+
+
+@pytest.mark.parametrize("source", ["shelf", "shelf/*.png", "list.csv", "shard.tar"])
+def test_every_source_of_images(run_cli, model_folder, tiny, tmp_path, source):
+    (tmp_path / "shelf").mkdir()
+    with tarfile.open("shard.tar", "w") as tar:
+        for seed, name in enumerate(("a.png", "b.png")):
+            photo(seed).save(tmp_path / "shelf" / name)
+            tar.add(tmp_path / "shelf" / name, name)
+    Path("list.csv").write_text("image,prompts\nshelf/a.png,\nshelf/b.png,bus; cat")
+    done = run_cli("explain", source, "-p", "cat", "--model", model_folder, "--json")
+    first, second = json.loads(done.out)
+    assert [Path(each["files"]["figure"]).name for each in (first, second)] == ["a.png", "b.png"]
+    own = ["bus"] if source == "list.csv" else []
+    assert [each["prompt"] for each in second["prompts"]] == ["cat", *own]
+    expected = tiny("transformers-siglip").explainer.explain(photo(1), "cat").similarity
+    assert second["prompts"][0]["similarity"] == pytest.approx(expected.item(), abs=1e-5)

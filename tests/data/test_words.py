@@ -95,11 +95,17 @@ def test_no_cell_is_dropped_and_no_column_changed(read, text, words):
 
 
 @pytest.mark.parametrize(
-    "top", ["Pets\nWord", "Pets\nMay 2024\nclass", "Labels\nlabel", "a\n\nword\n"]
+    "top", ["Pets\nWord", "Pets\nMay 2024\nprompt", "Prompts\nprompt", "a\n\nword\n"]
 )
 def test_a_title_that_may_be_an_entry_is_skipped_with_a_warning(read, top):
     with pytest.warns(UnghostWarning, match="skipped as a title"):
         assert read(".csv", f"{top}\ncat\ndog") == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("top", ["bottle\nlabel", "Person\nName", "Pets\nMay 2024\nclass"])
+def test_a_header_that_may_be_an_entry_is_not_guessed(read, top):
+    with pytest.raises(UnghostError, match="is a header or an entry"):
+        read(".csv", f"{top}\ncat\ndog")
 
 
 def test_a_repeated_key_loses_no_words(read):

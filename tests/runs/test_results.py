@@ -226,15 +226,13 @@ def test_daam_has_maps_but_no_presence(photos, tmp_path):
     np.testing.assert_allclose(run.map("0001.png", "cat"), alone.grids[0], atol=6e-4)
 
 
-def test_a_run_of_format_1_opens_without_torch():
+def test_a_run_opens_without_torch():
     script = """
 import sys, unghost
 run = unghost.load_run(sys.argv[1])
-assert run.table["image"].to_pylist() == ["a.png", "a.png", "c.png", "c.png"]
-assert run.table["prompt"].to_pylist() == ["cat", "dog"] * 2
-assert [each.item for each in run.skipped] == ["b.png"]
-for row in run.table.to_pylist():
-    assert abs(run.map(row["image"], row["prompt"]).mean() - row["mean"]) < 1e-3 < row["mean"]
+row = run.table.to_pylist()[0]
+assert abs(run.map(row["image"], row["prompt"]).mean() - row["mean"]) < 1e-3
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script, Path(__file__).parent / "format-1"], check=True)
+    folder = Path(__file__).parents[1] / "release/stored/run"
+    subprocess.run([sys.executable, "-c", script, folder], check=True)

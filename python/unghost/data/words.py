@@ -105,6 +105,11 @@ def _table_words(text: str, source: str) -> list[str]:
         # Only a blank line, in a list that has none, tells a title from an entry for sure.
         is_spaced = bool(rows) and rows[0].line > header.line + 1
         if titles and (is_spaced or header.line == titles[-1].line + 1):
+            if header_rank(header.filled[0]):  # "label" and "name" are things to look for too
+                raise UnghostError(
+                    f"{source}, line {header.line}: cannot tell whether {header.filled[0]!r} is a "
+                    "header or an entry; put 'word' on the first line, in place of any title."
+                )
             warn(
                 f"{source}, line {header.line}: what stands above {header.filled[0]!r} is skipped "
                 "as a title; if those are entries, put 'word' on the first line."

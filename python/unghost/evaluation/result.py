@@ -107,7 +107,7 @@ def measure(
         "format_version": FORMAT_VERSION,
         "model": arms[0].model.name,
         **walk.describe(),
-        "source": walk.dataset._source,
+        "source": walk.dataset.origin,
         "cut": cut,
         "faithfulness_steps": faithfulness_steps,
         "arms": [{"arm": name, **plan.describe()} for (_, name), plan in described.items()],

@@ -63,7 +63,7 @@ def open_dataset(
             f"{describe(path)} has no labelled images{cause}; the {format} layout is {layout}."
         )
     folder = None if images is None else str(options["images"])
-    dataset._source = {"path": str(location), "format": format, "images": folder, "split": split}
+    dataset.origin = {"path": str(location), "format": format, "images": folder, "split": split}
     return dataset
 
 

@@ -51,7 +51,7 @@ class Dataset(ABC):
     """Problems found on opening that belong to none of `ids`."""
     distractors: Mapping[str, tuple[str, ...]] | None = None
     """The dataset's own dictionary for each class, if it has one."""
-    _source: Mapping[str, str | None] | None = None  # what `open_dataset` needs to open it again
+    origin: Mapping[str, str | None] | None = None  # what `open_dataset` needs to open it again
 
     @abstractmethod
     def load(self, id: str) -> Sample:
