@@ -54,7 +54,7 @@ def write_run(
             columns["map"] = pa.array(np.arange(flat.size, dtype=np.int32))
         maps = [flat[:, None, None].astype("<f2") * grid.astype("<f2")] if kept else []
         entries = [
-            shards.Entry(name, name, None, shards.checksum(Path(root, name).read_bytes()), "")
+            shards.ImageEntry(name, name, None, shards.checksum(Path(root, name).read_bytes()), "")
             for name in images[part]
         ]
         ledger = shards.Ledger(entries, [], flat.size)

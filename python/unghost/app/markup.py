@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._utils.text import printable
-from unghost.app.workbench import Comparison, Pair, Photo
+from unghost.app.workbench import Comparison, MethodMaps, Photo
 from unghost.attribution.figure import overlay
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
@@ -36,7 +36,7 @@ def results(photo: Photo, comparison: Comparison) -> str:
     return str(_macros().results(comparison, columns, _data_url(photo.preview)))
 
 
-def _column(preview: Image.Image, pair: Pair, scale: str) -> dict[str, Any]:
+def _column(preview: Image.Image, pair: MethodMaps, scale: str) -> dict[str, Any]:
     """A method's maps share one colour range, so that prompts and OSP can be compared."""
     low, high = 0.0, 1.0
     if scale == "raw":

@@ -41,7 +41,7 @@ class Photo:
 
 
 @dataclass(frozen=True)
-class Pair:
+class MethodMaps:
     """A method's maps, [prompts, h, w]."""
 
     method: str
@@ -52,7 +52,7 @@ class Pair:
 @dataclass(frozen=True)
 class Comparison:
     controls: Controls
-    pairs: list[Pair]
+    pairs: list[MethodMaps]
     presence: Tensor | None  # the first method's; DAAM has none
     projection: Projection | None  # DAAM has no one list of removed words
     notes: list[str]
@@ -91,7 +91,7 @@ class Workbench:
             for method in methods:
                 plain, plain_notes = self._column(photo, controls.prompts, method, False)
                 maps, osp_notes = self._column(photo, controls.prompts, method, controls.osp)
-                pairs.append(Pair(method, plain.scaled(scale)[0], maps.scaled(scale)[0]))
+                pairs.append(MethodMaps(method, plain.scaled(scale)[0], maps.scaled(scale)[0]))
                 notes += plain_notes + osp_notes
                 with_osp.append(maps)
         scores, projection = with_osp[0].scores, with_osp[0].plan.projection

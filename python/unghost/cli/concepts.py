@@ -11,14 +11,11 @@ from typer import Argument, Option
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, require_new, write_atomically
 from unghost.cli.concept_flags import ChatModelFlags, DiscoveryFlags, RunFlags, only_given
-from unghost.cli.options import JsonFlag, RayFlags, with_flag_groups
+from unghost.cli.options import ImageRootFlag, JsonFlag, RayFlags, with_flag_groups
 from unghost.cli.printing import note, print_json, print_line, print_table
 
 app = typer.Typer(rich_markup_mode=None, help="Find the concepts in a chat model, and use them.")
 FolderArgument = Annotated[str, Argument(help="A folder or URL that `concepts discover` wrote.")]
-ImageRootFlag = Annotated[
-    Path | None, Option("--images", help="Where the paths in a manifest or a COCO file start.")
-]
 _SOURCES = "A folder, a glob, image files, tar shards, a manifest or a COCO file."
 
 

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, is_url, make_folder, require_new
-from unghost._utils.text import account
 from unghost.cli.options import (
     METHOD_HELP,
     DatasetFlags,
@@ -21,6 +20,7 @@ from unghost.cli.options import (
     with_flag_groups,
 )
 from unghost.cli.printing import note, print_json, print_line, print_table
+from unghost.data.accounts import account
 
 if TYPE_CHECKING:
     from unghost.attribution.presets import Options

@@ -7,7 +7,6 @@ from typer import Option
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage
-from unghost._utils.text import account
 from unghost.cli.evaluate import options_for_each
 from unghost.cli.options import (
     DatasetFlags,
@@ -20,6 +19,7 @@ from unghost.cli.options import (
     with_flag_groups,
 )
 from unghost.cli.printing import note, print_json, print_line, print_table
+from unghost.data.accounts import account
 
 if TYPE_CHECKING:
     from unghost.evaluation import GhostSources, Leakage, LeakageStudy

@@ -28,7 +28,8 @@ SourceArgument = Annotated[
     ),
 ]
 ImageRootFlag = Annotated[
-    str | None, Option(help="Where a manifest's or a COCO file's images are, if elsewhere.")
+    str | None,
+    Option("--images", help="Where a manifest's or a COCO file's images are, if elsewhere."),
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 

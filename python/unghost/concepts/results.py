@@ -8,24 +8,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from unghost._utils import text as tables
 from unghost._utils.storage import Storage, write_atomically
-from unghost._utils.text import account, markdown_table, markdown_text, printable
+from unghost._utils.text import markdown_table, markdown_text, printable
 from unghost.concepts.dictionary import ConceptDictionary
 from unghost.concepts.metrics import FRACTIONS
+from unghost.data import accounts
+from unghost.data.accounts import account
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CURVES = "curves.png"
-FILES = (*tables.FILES, _CURVES)
+FILES = (*accounts.FILES, _CURVES)
 _DRAWN_DICTIONARIES = 8
 _MODES = ("random", "text", "image", "combined")
 _SCORES = {"top1": "Top-1 attribution", "clip_score": "CLIPScore", "bert_score": "BERTScore"}
 _Rows = Sequence[dict[str, Any]]
 
 
-class ConceptEvaluation(tables.Tabled):
+class ConceptEvaluation(accounts.Tabled):
     """Each dictionary's own metrics, its attribution scores and its faithfulness curves."""
 
     def __init__(

@@ -127,3 +127,25 @@ def weighted_auroc(positives: np.ndarray, negatives: np.ndarray, weights: np.nda
     rivals, below = negatives[order], np.concatenate([[0], weights[order].cumsum()])
     ranks = below[rivals.searchsorted(positives)] + below[rivals.searchsorted(positives, "right")]
     return float(100 * (weights * ranks).sum() / 2 / weights.sum() ** 2)
+
+
+FORMAT, FORMAT_VERSION = "unghost-evaluation", 1
+MAPS_FILE = "maps.parquet"
+
+TITLES = {
+    "auroc": "Paired AUROC",
+    "miou": "mIoU",
+    "accuracy": "Pixel accuracy",
+    "map": "mAP",
+    "pointing": "Pointing",
+    "hallucination": "Hallucination rate",
+    "negative_miou": "Negative mIoU",
+    "negative_accuracy": "Negative accuracy",
+    "negative_map": "Negative mAP",
+    "presence_auroc": "Presence AUROC",
+    "insertion": "Insertion",
+    "deletion": "Deletion",
+    "insertion_minus_deletion": "Insertion - deletion",
+    "gap": "Gap improvement",
+}
+LOWER_IS_BETTER = {"hallucination", "deletion", *(n for n in TITLES if n.startswith("negative"))}

@@ -12,8 +12,7 @@ from torch import Tensor
 from unghost._utils.plotting import png
 from unghost._utils.text import printable
 from unghost.attribution.grids import resize
-from unghost.evaluation.metrics import THRESHOLDS
-from unghost.evaluation.names import LOWER_IS_BETTER, TITLES
+from unghost.evaluation.metrics import LOWER_IS_BETTER, THRESHOLDS, TITLES
 
 _PLOTTED = ("auroc", "miou", "pointing", "hallucination")
 Results = Sequence[dict[str, Any]]

@@ -11,9 +11,10 @@ from typing import Any
 
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, write_atomically
-from unghost._utils.text import FILES as TABLE_FILES
-from unghost._utils.text import Tabled, account, markdown_table, markdown_text
-from unghost.evaluation.names import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
+from unghost._utils.text import markdown_table, markdown_text
+from unghost.data.accounts import FILES as TABLE_FILES
+from unghost.data.accounts import Tabled, account
+from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
 from unghost.evaluation.protocols import PROTOCOLS, Walk
 from unghost.evaluation.scorer import Arm, Scored, Scorer
 from unghost.evaluation.spool import MapSpool, Spool

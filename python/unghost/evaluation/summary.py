@@ -17,12 +17,12 @@ from unghost.evaluation.metrics import (
     FAITHFULNESS,
     SUMS,
     THRESHOLDS,
+    TITLES,
     Metrics,
     metrics,
     summands,
     weighted_auroc,
 )
-from unghost.evaluation.names import TITLES
 from unghost.evaluation.scorer import PLAIN, Arm
 from unghost.evaluation.spool import Spool
 from unghost.models.base import Capability

@@ -17,8 +17,7 @@ from unghost.attribution.presets import Options, Preset
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.images import digest
 from unghost.evaluation.arms import cut_rule, require_scaled_maps, settings_per_method, tuned_on
-from unghost.evaluation.metrics import AT_SETTINGS, THRESHOLDS, metrics, summands
-from unghost.evaluation.names import LOWER_IS_BETTER
+from unghost.evaluation.metrics import AT_SETTINGS, LOWER_IS_BETTER, THRESHOLDS, metrics, summands
 from unghost.evaluation.protocols import DatasetLike, Walk, opened
 from unghost.evaluation.result import Evaluation, measure
 from unghost.evaluation.scorer import PLAIN, Arm, Scorer

@@ -36,6 +36,13 @@ def load_checkpoint(
     return model
 
 
+def load_tokenizer(name: str) -> Any:
+    import transformers
+
+    with hub.explained(name, "the tokenizer of "), quiet_transformers():
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
 def require_whole(what: str, missing: Collection[str], remedy: str) -> None:
     if missing:
         raise UnghostError(
@@ -51,10 +58,11 @@ def quiet_transformers() -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     # Its own switch for the "Loading weights" bar would also hide the progress of downloads.
-    hook = getattr(logging, "set_tqdm_hook", lambda hook: None)
-    earlier = hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    earlier = logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        hook(earlier)
+        logging.set_tqdm_hook(earlier)

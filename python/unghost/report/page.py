@@ -18,7 +18,7 @@ from unghost._utils.plotting import base64_text, finite, render
 from unghost._utils.storage import Location, Storage, is_url, make_folder, write_atomically
 from unghost._utils.text import printable
 from unghost.report.readers import Overlay, ResultsReader, open_results
-from unghost.report.tally import COUNTS, Row, Tally
+from unghost.report.tally import COUNTS, ResultRow, Tally
 
 PAGE_BYTES = 40_000_000
 MOST_PROMPTS = 20_000
@@ -32,7 +32,7 @@ _QUALITY = 65
 _RECORD_BYTES = 40  # the JSON around a map, a photo or an example
 _ROWS_AT_ONCE = 1024
 _SIGNATURE = b'<!doctype html>\n<html lang="en" data-generator="unghost report">'
-_Galleries = dict[str, list[Row]]
+_Galleries = dict[str, list[ResultRow]]
 
 
 def write_report(
@@ -121,7 +121,7 @@ def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> s
 class _Examples:
     """The photos and maps of `rows`, the most important first, until the budget is spent."""
 
-    def __init__(self, results: ResultsReader, rows: Sequence[Row], budget: int) -> None:
+    def __init__(self, results: ResultsReader, rows: Sequence[ResultRow], budget: int) -> None:
         self._results, self._left = results, budget
         self.photos: list[list[Any]] = []
         self.thumbnails: list[str] = []
@@ -137,7 +137,7 @@ class _Examples:
         self._side = next(fitting, min(_THUMBNAIL_BYTES))
         self._take(rows)
 
-    def _take(self, rows: Sequence[Row]) -> None:
+    def _take(self, rows: Sequence[ResultRow]) -> None:
         with progress("Examples", len(rows), show=len(rows) > _ROWS_AT_ONCE) as advance:
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 some = rows[start : start + _ROWS_AT_ONCE]
@@ -147,7 +147,7 @@ class _Examples:
                     self._add(row, maps)
                 advance(len(some))
 
-    def _add(self, row: Row, maps: Sequence[Overlay | None]) -> None:
+    def _add(self, row: ResultRow, maps: Sequence[Overlay | None]) -> None:
         self.numbers[_key(row)] = len(self.records)
         self._left -= _RECORD_BYTES + len(row["prompt"])
         shown = [None if map is None else self._grid(map) for map in maps]
@@ -178,7 +178,7 @@ class _Examples:
         return self._photo_numbers[name]
 
 
-def _key(row: Row) -> tuple[str, str]:
+def _key(row: ResultRow) -> tuple[str, str]:
     return row["image"], row["prompt"]
 
 
@@ -205,7 +205,7 @@ def _prompts(results: ResultsReader, tally: Tally, listed: list[int]) -> Iterato
         }
 
 
-def _by_rank(groups: list[_Galleries]) -> Iterator[Row]:
+def _by_rank(groups: list[_Galleries]) -> Iterator[ResultRow]:
     """Every gallery's first row before any second, so that a tight budget is shared fairly."""
     names = groups[0] if groups else ()
     ranks = zip_longest(*(galleries[name] for name in names for galleries in groups))

@@ -21,10 +21,10 @@ from PIL import Image
 from unghost._utils.errors import UnghostError
 from unghost._utils.plotting import base64_text
 from unghost._utils.storage import Location, Storage
-from unghost._utils.text import JSON_FILE, ROWS_FILE
+from unghost.data.accounts import JSON_FILE, ROWS_FILE
 from unghost.data.datasets import Dataset, open_dataset
-from unghost.evaluation.names import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
-from unghost.report.tally import Row
+from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
+from unghost.report.tally import ResultRow
 from unghost.runs import shards
 from unghost.runs.folder import Run, is_run
 
@@ -82,7 +82,7 @@ class ResultsReader(ABC):
         """Rows with at least image, prompt, presence, peak, area and labelled."""
 
     @abstractmethod
-    def maps(self, rows: Sequence[Row]) -> list[list[Overlay | None]]:
+    def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
         """For each row, a map for each of `arms`: None if it was not kept."""
 
     @abstractmethod
@@ -140,10 +140,10 @@ class _RunReader(ResultsReader):
                     f"{self._place}/{posixpath.basename(file)} cannot be read: copy it again."
                 ) from error
 
-    def maps(self, rows: Sequence[Row]) -> list[list[Overlay | None]]:
+    def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
         return [[self._map(row)] for row in rows]
 
-    def _map(self, row: Row) -> Overlay | None:
+    def _map(self, row: ResultRow) -> Overlay | None:
         if row["map"] is None:
             return None
         # Only raw maps have a map_scale, and they are drawn up to their own peak.
@@ -198,7 +198,7 @@ class _EvaluationReader(ResultsReader):
         for batch in self._scan([*_COLUMNS, "arm"], _BATCH_ROWS):
             yield batch.filter(pc.equal(batch["arm"], self.arms[0]))
 
-    def maps(self, rows: Sequence[Row]) -> list[list[Overlay | None]]:
+    def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
         found: dict[tuple[str, str], dict[str, Overlay]] = {
             (r["image"], r["prompt"]): {} for r in rows
         }

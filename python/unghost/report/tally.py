@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Row = dict[str, Any]
+ResultRow = dict[str, Any]
 BINS = 10
 COUNTS = ("rows", "seen", "absent", "hallucinations", "present", "misses")
 OVERALL_PER_TOP = 6
@@ -44,7 +44,7 @@ class Leaders:
         kept = order[self._ranks(groups[order]) < self._most]
         self._rows, self._groups, self._keys = rows.take(kept), groups[kept], keys[kept]
 
-    def by_group(self, wanted: Sequence[int]) -> dict[int, list[Row]]:
+    def by_group(self, wanted: Sequence[int]) -> dict[int, list[ResultRow]]:
         found = defaultdict(list)
         if self._rows is not None:
             kept = np.flatnonzero(np.isin(self._groups, wanted))

@@ -27,12 +27,11 @@ from unghost.runs.worker import Orders, Worker
 
 SKIPPED_FILE = "_skipped.csv"
 _MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD, _BYTES_A_ROW = 256, 2**27, 100
-Images = Location | Iterable[Location]
 
 
 def run(
     explainer: Explainer,
-    images: Images,
+    images: Location | Iterable[Location],
     prompts: str | Iterable[str] | None = None,
     *,
     out: Location,

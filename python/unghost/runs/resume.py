@@ -91,7 +91,9 @@ def sweep(place: Storage) -> None:
             place.remove(name)
 
 
-def _require_same_questions(place: Storage, again: Iterable[tuple[Item, shards.Entry]]) -> None:
+def _require_same_questions(
+    place: Storage, again: Iterable[tuple[Item, shards.ImageEntry]]
+) -> None:
     for item, entry in again:
         if asked(item) != entry.asked:
             raise UnghostError(
@@ -100,7 +102,7 @@ def _require_same_questions(place: Storage, again: Iterable[tuple[Item, shards.E
             )
 
 
-def _are_the_same(root: str, witnesses: Sequence[tuple[Item, shards.Entry]]) -> bool:
+def _are_the_same(root: str, witnesses: Sequence[tuple[Item, shards.ImageEntry]]) -> bool:
     """Tell a dataset that has moved from another whose files have the same names."""
     some = witnesses[:: max(1, len(witnesses) // _IMAGES_TO_RECOGNISE_A_MOVE)]
     reads = readers(root, [item for item, _ in some])

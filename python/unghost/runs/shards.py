@@ -35,7 +35,7 @@ SCHEMA = pa.schema(
 )
 
 
-class Entry(NamedTuple):
+class ImageEntry(NamedTuple):
     """An image that has rows."""
 
     id: str
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 class Ledger:
     """What became of each image. It is in the Parquet footer, so that it commits with the rows."""
 
-    entries: list[Entry]
+    entries: list[ImageEntry]
     skipped: list[Skipped]
     rows: int
 
@@ -109,7 +109,9 @@ def read_ledger(place: Storage, number: int) -> Ledger:
             account = json.loads(footer.metadata[_LEDGER_KEY.encode()])
         except (pa.ArrowInvalid, KeyError, TypeError) as error:
             raise _damaged(place, rows_name(number), number) from error
-    entries = [Entry(i, f, span and tuple(span), *rest) for i, f, span, *rest in account["images"]]
+    entries = [
+        ImageEntry(i, f, span and tuple(span), *rest) for i, f, span, *rest in account["images"]
+    ]
     return Ledger(entries, [Skipped(*each) for each in account["skipped"]], footer.num_rows)
 
 

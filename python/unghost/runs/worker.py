@@ -140,7 +140,9 @@ class Worker:
         skipped: list[Skipped],
         results: list[Measured],
     ) -> shards.Shard:
-        entries = [shards.Entry(i.id, i.file, i.span, checksum, asked(i)) for i, checksum in images]
+        entries = [
+            shards.ImageEntry(i.id, i.file, i.span, checksum, asked(i)) for i, checksum in images
+        ]
         ledger = shards.Ledger(entries, skipped, sum(len(each.kept) for each in results))
         columns = self._columns(number, [item for item, _ in images], results) if results else {}
         return shards.pack(number, ledger, columns, [each.maps for each in results])

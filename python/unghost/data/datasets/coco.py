@@ -97,7 +97,7 @@ def _choose(folder: Path, split: str | None) -> Path:
 
 
 @dataclass
-class Entry:
+class _CocoImage:
     """One image's record. An annotation is its name, its class if known, and its mask as JSON."""
 
     size: tuple[Any, Any]
@@ -110,7 +110,7 @@ class Instances:
     def __init__(self, path: Path, document: Any = None, *, masks: bool = True) -> None:
         """`document` is the file, if it is parsed already. Without `masks`, `load` has no use."""
         self.path = path
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, _CocoImage] = {}
         self.skipped: list[Skipped] = []
         document = read_json(path) if document is None else document
         for key in _LISTS:
@@ -181,11 +181,11 @@ class Instances:
                 )
         return names
 
-    def _index_images(self, records: list[dict[str, Any]]) -> dict[str, Entry]:
+    def _index_images(self, records: list[dict[str, Any]]) -> dict[str, _CocoImage]:
         file_names: dict[str, set[str]] = {}
         for record in records:
             file_names.setdefault(_key(record.get("id")), set()).add(_file_name(record))
-        by_id: dict[str, Entry] = {}
+        by_id: dict[str, _CocoImage] = {}
         for number, record in enumerate(records, 1):
             key, name = _key(record.get("id")), _file_name(record)
             if not (key and name):
@@ -197,7 +197,7 @@ class Instances:
                 by_id[key] = self.entries[name]
                 reason = "its file is listed already; its annotations go to the first record"
             else:
-                entry = Entry((record.get("width"), record.get("height")))
+                entry = _CocoImage((record.get("width"), record.get("height")))
                 by_id[key] = self.entries[name] = entry
                 continue
             item = self._item("image", record, number) + (f" ({name})" if name else "")

@@ -11,7 +11,7 @@ from torch.nn import functional
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched
 from unghost.models import hub
-from unghost.models.checkpoints import load_checkpoint, quiet_transformers
+from unghost.models.checkpoints import load_checkpoint, load_tokenizer
 from unghost.models.runtime import choose_device
 
 # The layers that its authors found to agree best with people.
@@ -101,8 +101,7 @@ def load_bert_scorer(
         raise UnghostError(
             f"{name} is of type {kind!r}: use a text encoder, such as FacebookAI/roberta-base."
         )
-    with hub.explained(name, "the tokenizer of "), quiet_transformers():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = load_tokenizer(name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UnghostError(f"{name} has no tokenizer files: save its tokenizer beside it.")
     # Masked language models are saved without the pooler, which no score reads.

@@ -8,7 +8,7 @@ import torch
 from unghost._utils.errors import UnghostError
 from unghost.models import hub
 from unghost.models.base import weights_version
-from unghost.models.checkpoints import load_checkpoint, quiet_transformers
+from unghost.models.checkpoints import load_checkpoint, load_tokenizer, quiet_transformers
 from unghost.models.runtime import choose_device, choose_dtype
 
 
@@ -65,8 +65,7 @@ class ChatModel:
         import transformers
 
         name = self._name
-        with hub.explained(name, "the tokenizer of "), quiet_transformers():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
         if not tokenizer.chat_template:
             raise UnghostError(f"{name} has no chat template: choose an instruction-tuned model.")
         model = load_checkpoint(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
 from unghost.models import hub
-from unghost.models.checkpoints import load_checkpoint, quiet_transformers
+from unghost.models.checkpoints import load_checkpoint, load_tokenizer
 from unghost.models.vit.encoder import DualEncoder, PixelFormat, Tokens
 from unghost.models.vit.heads import AttentionPoolHead, ClassTokenHead, Head
 from unghost.models.vit.layers import Block, Linear, Norm, ResidualMlp
@@ -38,8 +38,7 @@ def load(name: str, dtype: torch.dtype, allow_pickle: bool) -> "TransformersEnco
         allow_pickle,
         remedy="save the whole model, with both towers",
     )
-    with hub.explained(name, "the tokenizer of "), quiet_transformers():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = load_tokenizer(name)
     # Read as plain JSON: some of transformers' image processors need torchvision.
     image_config = hub.read_json(name, "preprocessor_config.json", "processor_config.json")
     image_config = image_config.get("image_processor", image_config)
@@ -125,11 +124,13 @@ class TransformersEncoder(DualEncoder):
         padding = self._tokenizer.pad_token_id if self._siglip else 0
         padded = [[*ids, *[padding] * (length - len(ids))] for ids in batch]
         ids = torch.tensor(padded, device=self.device)
-        return _features(self.model.get_text_features(input_ids=ids))
+        return self.model.get_text_features(input_ids=ids, return_dict=True).pooler_output
 
     def _embed_pixels(self, pixels: Tensor) -> Tensor:
-        features = self.model.get_image_features(pixel_values=pixels, interpolate_pos_encoding=True)
-        return _features(features)
+        features = self.model.get_image_features(
+            pixel_values=pixels, interpolate_pos_encoding=True, return_dict=True
+        )
+        return features.pooler_output
 
     def _text_weights(self) -> Iterable[Tensor]:
         yield from self.model.text_model.parameters()
@@ -141,11 +142,6 @@ class TransformersEncoder(DualEncoder):
         fields = ("model_type", "hidden_act", "layer_norm_eps", "num_attention_heads")
         ends = [config.eos_token_id, self._tokenizer.pad_token_id]
         return json.dumps([getattr(config, field) for field in fields] + ends)
-
-
-def _features(output: Any) -> Tensor:
-    """transformers 4 returns the embedding; 5 wraps it."""
-    return output if isinstance(output, Tensor) else output[1]
 
 
 def _pixel_format(name: str, config: dict[str, Any]) -> PixelFormat:
