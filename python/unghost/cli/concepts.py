@@ -41,8 +41,8 @@ def discover(
     from unghost import concepts
     from unghost.concepts.dictionary import ATLAS_FILE, FILES
 
-    place = Storage(out)
-    place.require_new(FILES)
+    storage = Storage(out)
+    storage.require_new(FILES)
     found = concepts.discover(
         images if len(images) > 1 else images[0],
         image_root=image_root,
@@ -50,7 +50,7 @@ def discover(
         pipeline=pipeline,
         decomposer=decomposer,
         atoms=atoms,
-        **discovery.arguments(place),
+        **discovery.arguments(storage),
         **cluster.arguments(),
         **only_given(vars(model) | vars(run)),
     )
@@ -65,7 +65,9 @@ def discover(
         ]
         rows += [(name, "", "", f"({why})") for name, why in content["missing"].items()]
         print_table(("concept", "yes", "no", "words"), rows)
-    note(f"Wrote the dictionary to {place}. Browse it: {posixpath.join(str(place), ATLAS_FILE)}")
+    note(
+        f"Wrote the dictionary to {storage}. Browse it: {posixpath.join(str(storage), ATLAS_FILE)}"
+    )
 
 
 @app.command()
@@ -165,8 +167,8 @@ def evaluate(
     from unghost import concepts
     from unghost.concepts.results import FILES
 
-    place = Storage(out)
-    place.require_new(FILES)
+    storage = Storage(out)
+    storage.require_new(FILES)
     shared = only_given(vars(run) | dict(clip_model=clip_model, bert_model=bert_model, limit=limit))
     shared |= {"images": images, "split": split}
     lists: dict[str, Any] = {"pipelines": pipeline, "decomposers": decomposer, "prompts": prompt}
@@ -177,10 +179,10 @@ def evaluate(
         listed = [model.open(dictionary[0]), *map(concepts.load, dictionary[1:])]
         result = concepts.evaluate(listed, dataset, **shared)
     else:
-        arguments = discovery.arguments(place) | only_given(vars(model))
+        arguments = discovery.arguments(storage) | only_given(vars(model))
         result = concepts.compare(dataset, **variants, **shared, **arguments)
         names = [each["title"].replace(", ", "_") for each in result.to_dict()["results"]]
-        with place.staged() as folder:
+        with storage.staged() as folder:
             for name, found in zip(names, result.dictionaries, strict=True):
                 found.save(folder / "dictionaries" / name, overwrite=True)
     result.save(out)
@@ -189,7 +191,7 @@ def evaluate(
     else:
         for line in result.table().splitlines():
             print_line(line)
-    note(f"Wrote the table, JSON, rows and curves to {place}")
+    note(f"Wrote the table, JSON, rows and curves to {storage}")
 
 
 @app.command()

@@ -43,13 +43,13 @@ def leakage(
     from unghost.attribution.explainer import DeferredExplainer
     from unghost.evaluation import ghosts
 
-    explainer, place = DeferredExplainer(model.load), Storage(out)
+    explainer, storage = DeferredExplainer(model.load), Storage(out)
     result: Leakage | LeakageStudy | GhostSources
     if dataset is not None:
         if image is not None or prompts != PromptFlags():
             raise UnghostError("--dataset brings its own images and labels: drop --image and -p.")
         options, opened = options_for_each(maps, method), layout.open(dataset)
-        place.require_new(ghosts.STUDY_FILES)
+        storage.require_new(ghosts.STUDY_FILES)
         result = evaluation.leakage_study(
             explainer, opened, methods=method, **pairs.arguments(), **options
         )
@@ -60,17 +60,17 @@ def leakage(
         options, labels = maps.options(method[0] if method else None), prompts.read()
         if len(labels) > 1:
             raise UnghostError("--image splits the map of one prompt: give -p once.")
-        place.require_new(ghosts.SOURCES_FILES)
+        storage.require_new(ghosts.SOURCES_FILES)
         result = evaluation.ghost_sources(explainer, image, labels[0], **options)
         show = _print_sources
     else:
         options, labels = maps.options(method[0] if method else None), prompts.read()
-        place.require_new(ghosts.LEAKAGE_FILES)
+        storage.require_new(ghosts.LEAKAGE_FILES)
         result, show = evaluation.leakage(explainer, labels, **options), _print_pairs
-    with place.staged() as folder:
+    with storage.staged() as folder:
         result.save(folder)
     (print_json if as_json else show)(result.to_dict())
-    note(f"Wrote the JSON and the plot to {place}")
+    note(f"Wrote the JSON and the plot to {storage}")
 
 
 def _print_pairs(content: dict[str, Any]) -> None:

@@ -53,7 +53,7 @@ def run(
     from unghost.attribution.explainer import DeferredExplainer
     from unghost.runs import job
 
-    options, place = maps.options(method, osp), Storage(out)
+    options, storage = maps.options(method, osp), Storage(out)
     given = prompts.given()
     try:
         result = job.run(
@@ -71,11 +71,11 @@ def run(
             **options,
         )
     except KeyboardInterrupt:
-        note(f"Stopped. Finished shards are safe in {place}: the same command resumes.")
+        note(f"Stopped. Finished shards are safe in {storage}: the same command resumes.")
         raise typer.Exit(_INTERRUPTED) from None
     summary, skipped = result.summary, result.skipped
     if as_json:
-        print_json({"out": str(place), **summary, "skipped_images": list(map(vars, skipped))})
+        print_json({"out": str(storage), **summary, "skipped_images": list(map(vars, skipped))})
         return
     print_line(
         "Images: {images:,}. Rows: {rows:,}. Skipped: {skipped:,}. Shards: {shards:,}.".format(
@@ -85,5 +85,5 @@ def run(
     for each in skipped[:_MOST_SKIPPED_SHOWN]:
         print_line(f"Skipped {each.item}: {each.reason}")
     if len(skipped) > _MOST_SKIPPED_SHOWN:
-        print_line(f"All are listed in {place}/{job.SKIPPED_FILE}")
-    note(f"The results are in {place}. Browse them: unghost report {place}")
+        print_line(f"All are listed in {storage}/{job.SKIPPED_FILE}")
+    note(f"The results are in {storage}. Browse them: unghost report {storage}")

@@ -179,16 +179,16 @@ class ConceptDictionary:
 
         `folder` may be any URL that fsspec or pyarrow can write.
         """
-        place = Storage(folder)
-        if not overwrite and (taken := next(filter(place.exists, FILES), None)):
-            raise UnghostError(f"{place} already has {taken}: choose another, or overwrite=True.")
+        storage = Storage(folder)
+        if not overwrite and (taken := next(filter(storage.exists, FILES), None)):
+            raise UnghostError(f"{storage} already has {taken}: choose another, or overwrite=True.")
         content = self.stored.content
         settings = {
             n: v for n, v in content["settings"].items() if isinstance(v, str | int | float)
         }
         page = atlas_html(content | {"settings": settings}, self.stored.thumbnails)
-        place.write(ATLAS_FILE, page.encode(errors="backslashreplace"))
-        _write(self.stored, place)
+        storage.write(ATLAS_FILE, page.encode(errors="backslashreplace"))
+        _write(self.stored, storage)
 
     def model(self) -> LVLM:
         """Loaded on first use."""
@@ -242,7 +242,7 @@ def atlas_html(content: dict[str, Any], thumbnails: Sequence[bytes]) -> str:
     )
 
 
-def _write(stored: Stored, place: Storage) -> None:
+def _write(stored: Stored, storage: Storage) -> None:
     tensors = safetensors.numpy.save(
         {
             "vectors": stored.vectors.contiguous().numpy(),
@@ -253,25 +253,27 @@ def _write(stored: Stored, place: Storage) -> None:
     )
     header = {"format": FORMAT, "format_version": FORMAT_VERSION}
     content = header | {"checksum": xxh3_64_hexdigest(tensors)} | stored.content
-    place.write(TENSOR_FILE, tensors)
-    place.write(JSON_FILE, json_bytes(content))  # last, since it marks the folder as finished
+    storage.write(TENSOR_FILE, tensors)
+    storage.write(JSON_FILE, json_bytes(content))  # last, since it marks the folder as finished
 
 
 def read_stored(folder: str | os.PathLike[str]) -> Stored:
     """Either file may stand for its folder."""
-    place = Storage(re.sub(r"(^|[/\\])concepts\.(json|safetensors)$", "", os.fspath(folder)) or ".")
+    storage = Storage(
+        re.sub(r"(^|[/\\])concepts\.(json|safetensors)$", "", os.fspath(folder)) or "."
+    )
     for name in (JSON_FILE, TENSOR_FILE):
-        if not place.exists(name):
+        if not storage.exists(name):
             raise UnghostError(
-                f"{str(place)!r} has no {name}: give a folder that `unghost concepts discover` "
+                f"{str(storage)!r} has no {name}: give a folder that `unghost concepts discover` "
                 "has finished."
             )
-    content = place.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "a concept dictionary")
+    content = storage.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "a concept dictionary")
     del content["format"], content["format_version"]
     try:
-        return _parse(content, place.read(TENSOR_FILE))
+        return _parse(content, storage.read(TENSOR_FILE))
     except UnghostError as error:
-        raise UnghostError(f"The concepts in {str(place)!r} cannot be read: {error}") from error
+        raise UnghostError(f"The concepts in {str(storage)!r} cannot be read: {error}") from error
 
 
 def _parse(content: dict[str, Any], data: bytes) -> Stored:

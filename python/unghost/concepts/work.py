@@ -57,7 +57,7 @@ def open_work(folder: str | os.PathLike[str] | None) -> Iterator[Work]:
     """Without a folder, the results last only as long as the block."""
     require_local(folder)
     with (
-        tempfile.TemporaryDirectory() if folder is None else nullcontext(folder) as place,
-        closing(Store(make_folder(place) / FILE, "results", _COLUMNS, wait=60)) as store,
+        tempfile.TemporaryDirectory() if folder is None else nullcontext(folder) as storage,
+        closing(Store(make_folder(storage) / FILE, "results", _COLUMNS, wait=60)) as store,
     ):
         yield Work(store)

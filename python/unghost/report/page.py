@@ -42,20 +42,22 @@ def write_report(
     top = checks.whole_number(top, "--top")
     if images is not None and not is_url(images) and not Path(images).expanduser().is_dir():
         raise UnghostError(f"{os.fspath(images)} is not a folder: check --images.")
-    place = Storage(folder)
-    results = open_results(place, images)
-    path = _destination(place, results, out)
+    storage = Storage(folder)
+    results = open_results(storage, images)
+    path = _destination(storage, results, out)
     write_atomically(path, report_html(results, top).encode())
     return path
 
 
-def _destination(place: Storage, results: ResultsReader, out: Location | None) -> Path:
+def _destination(storage: Storage, results: ResultsReader, out: Location | None) -> Path:
     if out is not None and is_url(out):
         raise UnghostError("--out is a URL: give a file on this machine.")
     if out is not None:
         path = Path(out).expanduser()
     else:
-        path = place.folder / results.report_name if place.folder else Path("unghost-report.html")
+        path = (
+            storage.folder / results.report_name if storage.folder else Path("unghost-report.html")
+        )
     if os.path.lexists(path) and not _is_report(path):
         raise UnghostError(f"{path} exists and is not a report: choose another file with --out.")
     make_folder(path.parent)

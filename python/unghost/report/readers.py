@@ -90,13 +90,13 @@ class ResultsReader(ABC):
         """Raises UnghostError if it is gone."""
 
 
-def open_results(place: Storage, images: Location | None = None) -> ResultsReader:
-    if is_run(place):
-        return _RunReader(place, images)
-    if place.exists(JSON_FILE):
-        return _EvaluationReader(place, images)
+def open_results(storage: Storage, images: Location | None = None) -> ResultsReader:
+    if is_run(storage):
+        return _RunReader(storage, images)
+    if storage.exists(JSON_FILE):
+        return _EvaluationReader(storage, images)
     raise UnghostError(
-        f"{place} holds no run and no evaluation: give the --out folder of `unghost run` or "
+        f"{storage} holds no run and no evaluation: give the --out folder of `unghost run` or "
         "`unghost evaluate`."
     )
 
@@ -106,11 +106,11 @@ class _RunReader(ResultsReader):
     # Without the underscore, pandas and pyarrow would take it for a part of the folder's table.
     report_name = "_report.html"
 
-    def __init__(self, place: Storage, images: Location | None) -> None:
-        self._place, self._run = place, Run(place, images)
+    def __init__(self, storage: Storage, images: Location | None) -> None:
+        self._storage, self._run = storage, Run(storage, images)
         manifest, summary = self._run.manifest, self._run.summary
         settings, kept = manifest["settings"], manifest["keep_maps"]
-        self.model, self.subject = manifest["model"]["name"], posixpath.basename(place.root)
+        self.model, self.subject = manifest["model"]["name"], posixpath.basename(storage.root)
         self.images, self.removed = summary["images"], manifest.get("removed") or {}
         self.skipped = [(each.item, each.reason) for each in self._run.skipped]
         self.method, self.scale = settings["method"], settings["scale"]
@@ -137,7 +137,7 @@ class _RunReader(ResultsReader):
                     yield from pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, columns=columns)
             except (OSError, pa.ArrowInvalid) as error:
                 raise UnghostError(
-                    f"{self._place}/{posixpath.basename(file)} cannot be read: copy it again."
+                    f"{self._storage}/{posixpath.basename(file)} cannot be read: copy it again."
                 ) from error
 
     def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
@@ -147,7 +147,7 @@ class _RunReader(ResultsReader):
         if row["map"] is None:
             return None
         # Only raw maps have a map_scale, and they are drawn up to their own peak.
-        grid = shards.read_map(self._place, row["shard"], row["map"])
+        grid = shards.read_map(self._storage, row["shard"], row["map"])
         return Overlay(grid, row["peak"], row["area"], self.scale)
 
     def photo(self, image: str) -> Image.Image:
@@ -158,19 +158,19 @@ class _EvaluationReader(ResultsReader):
     kind = "evaluation"
     report_name = "report.html"
 
-    def __init__(self, place: Storage, images: Location | None) -> None:
-        self._place, self._image_folder = place, images
-        content = place.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "an evaluation")
+    def __init__(self, storage: Storage, images: Location | None) -> None:
+        self._storage, self._image_folder = storage, images
+        content = storage.read_record(JSON_FILE, FORMAT, FORMAT_VERSION, "an evaluation")
         try:
             self._describe(content)
         except (KeyError, IndexError, TypeError) as error:
             raise UnghostError(
-                f"{place}/{JSON_FILE} is incomplete ({error}): evaluate again."
+                f"{storage}/{JSON_FILE} is incomplete ({error}): evaluate again."
             ) from error
 
     def _describe(self, content: dict[str, Any]) -> None:
         results, first = content["results"], content["arms"][0]
-        self._source, self._has_maps = content.get("source"), self._place.exists(MAPS_FILE)
+        self._source, self._has_maps = content.get("source"), self._storage.exists(MAPS_FILE)
         self.model, self.subject = content["model"], content["dataset"]
         self.images, self.removed = content["images"]["used"], {}
         self.skipped = [(each["item"], each["reason"]) for each in content["skipped"]]
@@ -183,8 +183,8 @@ class _EvaluationReader(ResultsReader):
             self.facts[f"{arm['method']}, {arm['arm']}:"] = {**arm, "arm": None, "method": None}
         self.evaluation = {
             "tables": _metric_tables(results),
-            "plots": _plots(self._place),
-            "worst": None if self._has_maps else _worst_pairs(self._place),
+            "plots": _plots(self._storage),
+            "worst": None if self._has_maps else _worst_pairs(self._storage),
         }
         self.notes = [
             "Seen, hallucinated and missed count the prompts that were drawn for each image. The "
@@ -230,14 +230,14 @@ class _EvaluationReader(ResultsReader):
     def _scan(self, columns: list[str] | None, size: int) -> Iterator[pa.RecordBatch]:
         if not self._has_maps:
             return
-        with self._place.open(MAPS_FILE) as stream:
+        with self._storage.open(MAPS_FILE) as stream:
             try:
                 file = pq.ParquetFile(stream)
                 for group in range(file.num_row_groups):
                     yield from file.iter_batches(size, [group], columns, use_threads=False)
             except pa.ArrowInvalid as error:
                 raise UnghostError(
-                    f"{self._place}/{MAPS_FILE} is damaged: copy it again, or delete it."
+                    f"{self._storage}/{MAPS_FILE} is damaged: copy it again, or delete it."
                 ) from error
 
 
@@ -265,21 +265,21 @@ def _table(heading: str, arms: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _plots(place: Storage) -> list[tuple[str, str]]:
+def _plots(storage: Storage) -> list[tuple[str, str]]:
     """Each plot's description, and its PNG in base64."""
     return [
-        (f"{_PLOT_TITLES[match[1]]}, {match[2]} protocol", base64_text(place.read(name)))
-        for name in place.names()
+        (f"{_PLOT_TITLES[match[1]]}, {match[2]} protocol", base64_text(storage.read(name)))
+        for name in storage.names()
         if (match := _PLOT.fullmatch(name))
     ]
 
 
-def _worst_pairs(place: Storage) -> dict[str, Any] | None:
+def _worst_pairs(storage: Storage) -> dict[str, Any] | None:
     """All that an evaluation without maps can say about single images."""
-    if not place.exists(ROWS_FILE):
+    if not storage.exists(ROWS_FILE):
         return None
     names = ("image", "positive", "negative", "protocol", "method", "scale", "arm")
-    with place.open(ROWS_FILE) as stream:
+    with storage.open(ROWS_FILE) as stream:
         rows = csv.DictReader(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""))
         try:
             worst = heapq.nsmallest(_WORST_PAIRS, rows, key=lambda row: float(row["auroc"]))
@@ -289,7 +289,7 @@ def _worst_pairs(place: Storage) -> dict[str, Any] | None:
             ]
         except (csv.Error, KeyError, TypeError, ValueError) as error:
             raise UnghostError(
-                f"{place}/{ROWS_FILE} is damaged: copy it again, or delete it."
+                f"{storage}/{ROWS_FILE} is damaged: copy it again, or delete it."
             ) from error
     return {
         "about": "Lowest paired AUROC first.",

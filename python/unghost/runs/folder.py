@@ -20,8 +20,8 @@ from unghost.runs import manifest, shards
 _SHARDS_KEPT_OPEN = 4
 
 
-def is_run(place: Storage) -> bool:
-    return place.exists(manifest.FILE)
+def is_run(storage: Storage) -> bool:
+    return storage.exists(manifest.FILE)
 
 
 def load_run(folder: Location, *, image_root: Location | None = None) -> "Run":
@@ -37,13 +37,13 @@ def load_run(folder: Location, *, image_root: Location | None = None) -> "Run":
 class Run:
     """The results of `unghost run`. Open one with `load_run`."""
 
-    def __init__(self, place: Storage, image_root: Location | None = None) -> None:
-        self._place, self._manifest = place, manifest.read(place)
-        self._numbers = shards.finished(place)
+    def __init__(self, storage: Storage, image_root: Location | None = None) -> None:
+        self._storage, self._manifest = storage, manifest.read(storage)
+        self._numbers = shards.finished(storage)
         self._root = os.path.expanduser(image_root or self._manifest["root"])
         remember = lru_cache(_SHARDS_KEPT_OPEN)
-        self._ledger = remember(partial(shards.read_ledger, place))
-        self._map_index = remember(partial(shards.read_map_index, place))
+        self._ledger = remember(partial(shards.read_ledger, storage))
+        self._map_index = remember(partial(shards.read_map_index, storage))
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -55,8 +55,8 @@ class Run:
         """The rows, one for each image and prompt, read only when scanned."""
         import pyarrow.dataset
 
-        files = [self._place.path(shards.rows_name(number)) for number in self._numbers]
-        filesystem = self._place.filesystem if self._place.folder is None else None
+        files = [self._storage.path(shards.rows_name(number)) for number in self._numbers]
+        filesystem = self._storage.filesystem if self._storage.folder is None else None
         return pyarrow.dataset.dataset(files, shards.SCHEMA, "parquet", filesystem)
 
     @cached_property
@@ -98,7 +98,7 @@ class Run:
                 f"The map of {prompt!r} on {image!r} is not among the "
                 f"{self._manifest['keep_maps']} kept for each image: draw it with `explain`."
             )
-        stored = shards.read_map(self._place, number, rows[0]["map"])
+        stored = shards.read_map(self._storage, number, rows[0]["map"])
         return stored.astype(np.float32) * np.float32(rows[0]["map_scale"])
 
     def image(self, image: str) -> Image.Image:
@@ -117,7 +117,7 @@ class Run:
         return self._account[0][image]
 
     def _ledgers(self) -> Iterator[tuple[int, shards.Ledger]]:
-        return ((number, shards.read_ledger(self._place, number)) for number in self._numbers)
+        return ((number, shards.read_ledger(self._storage, number)) for number in self._numbers)
 
     @cached_property
     def _account(self) -> tuple[dict[str, int], list[Skipped], int]:
@@ -132,4 +132,4 @@ class Run:
         return shard_of, [each for each in bad.values() if each.item not in shard_of], rows
 
     def __repr__(self) -> str:
-        return f"Run({str(self._place)!r}, {len(self._numbers)} shards)"
+        return f"Run({str(self._storage)!r}, {len(self._numbers)} shards)"

@@ -92,24 +92,24 @@ class _Job:
         explainer: Explainer,
         source: Source,
         prompts: str | Iterable[str] | None,
-        place: Storage,
+        storage: Storage,
         options: Options,
     ) -> Run:
         shared, every = _prompts(source, prompts)
-        with exclusive(place) as check_lock:
-            stored = earlier_run(place)
-            left = Remainder(place, source, stored["root"] if stored else source.root)
+        with exclusive(storage) as check_lock:
+            stored = earlier_run(storage)
+            left = Remainder(storage, source, stored["root"] if stored else source.root)
             # The first use of the model, which may load here: all else has been checked.
             plan = explainer.plan(every, explainer.settings(options))
             asked = _describe(explainer.adapter, plan, len(shared)) | {"keep_maps": self.keep_maps}
             if stored:
-                manifest.require_same(place, stored, asked)
+                manifest.require_same(storage, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
             listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
             check_lock()  # the model took its time
-            sweep(place)
+            sweep(storage)
             if (current := (stored or asked) | listing) != stored:
-                manifest.write(place, current)
+                manifest.write(storage, current)
 
             rows = len(shared) + max(len(item.prompts) for item in source.items)
             memory = self.memory_mb and self.memory_mb * 2**20
@@ -121,8 +121,8 @@ class _Job:
                 closing(self._shards(explainer.adapter, plan, orders, tasks, advance)) as made,
             ):
                 for shard in made:
-                    shards.commit(place, shard, check_lock)
-            return _finish(place)
+                    shards.commit(storage, shard, check_lock)
+            return _finish(storage)
 
     def _shards(
         self,
@@ -196,13 +196,13 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
     }
 
 
-def _finish(place: Storage) -> Run:
-    result = Run(place)
+def _finish(storage: Storage) -> Run:
+    result = Run(storage)
     if skipped := result.skipped:
         rows = ({"image": each.item, "reason": each.reason} for each in skipped)
-        place.write(SKIPPED_FILE, csv_bytes(rows))
+        storage.write(SKIPPED_FILE, csv_bytes(rows))
     else:
-        place.remove(SKIPPED_FILE)
+        storage.remove(SKIPPED_FILE)
     if not result.summary["images"]:
         raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
     return result

@@ -24,29 +24,29 @@ _SETTLE_SECONDS = 0.5
 
 
 @contextmanager
-def exclusive(place: Storage) -> Iterator[Callable[[], None]]:
+def exclusive(storage: Storage) -> Iterator[Callable[[], None]]:
     """Yield a check, for before each write, that the folder is still this process's."""
-    if place.folder is None or (lock := _system_lock(place.folder, place)) is None:
-        with _Lease(place) as lease:
+    if storage.folder is None or (lock := _system_lock(storage.folder, storage)) is None:
+        with _Lease(storage) as lease:
             yield lease.check
         return
     try:
-        yield partial(_require_same_file, lock.lock_file, os.stat(lock.lock_file), place)
+        yield partial(_require_same_file, lock.lock_file, os.stat(lock.lock_file), storage)
     finally:
         lock.release()
 
 
-def _system_lock(folder: Path, place: Storage) -> filelock.BaseFileLock | None:
+def _system_lock(folder: Path, storage: Storage) -> filelock.BaseFileLock | None:
     lock = filelock.FileLock(make_folder(folder) / ".lock")
     try:
         if not _has_locks(folder):
             return None
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise _taken(place) from None
+        raise _taken(storage) from None
     except OSError as error:
         raise UnghostError(
-            f"Cannot write in {place} ({error.strerror}): make room or choose another --out."
+            f"Cannot write in {storage} ({error.strerror}): make room or choose another --out."
         ) from error
     return lock
 
@@ -64,33 +64,33 @@ def _has_locks(folder: Path) -> bool:
     return True
 
 
-def _require_same_file(path: str, locked: os.stat_result, place: Storage) -> None:
+def _require_same_file(path: str, locked: os.stat_result, storage: Storage) -> None:
     """A lock does not stop `rm -r`, after which another run can lock the same path."""
     if not (os.path.exists(path) and os.path.samestat(os.stat(path), locked)):
         raise UnghostError(
-            f"{place} was moved or deleted during the run: repeat the command, with --out where "
+            f"{storage} was moved or deleted during the run: repeat the command, with --out where "
             "it is now."
         )
 
 
-def _taken(place: Storage, more: str = "") -> UnghostError:
+def _taken(storage: Storage, more: str = "") -> UnghostError:
     return UnghostError(
-        f"Another process is writing to {place}: wait for it, or choose another --out.{more}"
+        f"Another process is writing to {storage}: wait for it, or choose another --out.{more}"
     )
 
 
 class _Lease:
     """Object stores have no locks, so the writer keeps renewing a file that names it."""
 
-    def __init__(self, place: Storage) -> None:
-        self._place, self._token = place, uuid.uuid4().hex
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._token = storage, uuid.uuid4().hex
         self._ended = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> "_Lease":
         if (held := self._read()) and _is_live(held):
             hint = f" If it died on {held['host']}, try again in {LEASE_SECONDS} seconds."
-            raise _taken(self._place, hint)
+            raise _taken(self._storage, hint)
         self._renew()
         time.sleep(_SETTLE_SECONDS)  # of two that start together, the later write wins
         self.check()
@@ -102,11 +102,11 @@ class _Lease:
         self._renewer.join()
         with suppress(UnghostError):  # it is another's by now, or else it will expire
             self.check()
-            self._place.remove(LEASE_FILE)
+            self._storage.remove(LEASE_FILE)
 
     def check(self) -> None:
         if self._read().get("token") != self._token:
-            raise _taken(self._place)
+            raise _taken(self._storage)
 
     def _keep_renewing(self) -> None:
         while not self._ended.wait(LEASE_SECONDS / 4):
@@ -116,10 +116,12 @@ class _Lease:
 
     def _renew(self) -> None:
         holder = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid()}
-        self._place.write(LEASE_FILE, json.dumps(holder | {"time": time.time()}).encode())
+        self._storage.write(LEASE_FILE, json.dumps(holder | {"time": time.time()}).encode())
 
     def _read(self) -> dict:
-        return json.loads(self._place.read(LEASE_FILE)) if self._place.exists(LEASE_FILE) else {}
+        return (
+            json.loads(self._storage.read(LEASE_FILE)) if self._storage.exists(LEASE_FILE) else {}
+        )
 
 
 def _is_live(held: dict) -> bool:

@@ -15,25 +15,25 @@ Manifest = dict[str, Any]
 _KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
 
 
-def read(place: Storage) -> Manifest:
-    if not place.exists(FILE):
-        raise UnghostError(f"{place} has no {FILE}: give the folder that `unghost run` wrote.")
-    content = place.read_record(FILE, FORMAT, FORMAT_VERSION, "a run's manifest")
+def read(storage: Storage) -> Manifest:
+    if not storage.exists(FILE):
+        raise UnghostError(f"{storage} has no {FILE}: give the folder that `unghost run` wrote.")
+    content = storage.read_record(FILE, FORMAT, FORMAT_VERSION, "a run's manifest")
     if missing := [key for key in (*_KEYS, "unlisted") if key not in content]:
-        raise UnghostError(f"{place}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
+        raise UnghostError(f"{storage}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
     daam = content["settings"]["method"] == "daam"
     content["settings"].setdefault("presence", None if daam else _FIRST_PRESENCE)
     return content
 
 
-def write(place: Storage, manifest: Manifest) -> None:
-    place.write(FILE, json_bytes(manifest))
+def write(storage: Storage, manifest: Manifest) -> None:
+    storage.write(FILE, json_bytes(manifest))
 
 
-def require_same(place: Storage, stored: Manifest, wanted: Manifest) -> None:
+def require_same(storage: Storage, stored: Manifest, wanted: Manifest) -> None:
     if differences := list(_differences(stored, json.loads(json.dumps(wanted)))):
         raise UnghostError(
-            f"{place} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "
+            f"{storage} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "
             f"settings, which are in {FILE}, or choose another --out."
         )
 

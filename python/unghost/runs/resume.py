@@ -23,36 +23,36 @@ class Task(NamedTuple):
     items: Sequence[Item]
 
 
-def earlier_run(place: Storage) -> manifest.Manifest | None:
+def earlier_run(storage: Storage) -> manifest.Manifest | None:
     """A run that finished no shard has nothing to lose, so other settings may replace it."""
-    tables = [name for name in place.names() if name.endswith(".parquet")]
-    if is_run(place):
-        stored = manifest.read(place)
+    tables = [name for name in storage.names() if name.endswith(".parquet")]
+    if is_run(storage):
+        stored = manifest.read(storage)
         return stored if tables else None
-    if tables or place.names(shards.MAPS_FOLDER):
+    if tables or storage.names(shards.MAPS_FOLDER):
         raise UnghostError(
-            f"{place} holds other data, and no {manifest.FILE}: choose another --out."
+            f"{storage} holds other data, and no {manifest.FILE}: choose another --out."
         )
     return None
 
 
 class Remainder:
-    def __init__(self, place: Storage, source: Source, earlier_root: str) -> None:
-        self._finished = set(shards.finished(place))
+    def __init__(self, storage: Storage, source: Source, earlier_root: str) -> None:
+        self._finished = set(shards.finished(storage))
         listed = {item.id: item for item in source.items}
         done: set[str] = set()
         bad: set[str] = set()
         witnesses = []
         for number in sorted(self._finished):
-            ledger = shards.read_ledger(place, number)
+            ledger = shards.read_ledger(storage, number)
             bad.update(each.item for each in ledger.skipped)
             done.update(entry.id for entry in ledger.entries)
             again = [(listed[entry.id], entry) for entry in ledger.entries if entry.id in listed]
-            _require_same_questions(place, again)
+            _require_same_questions(storage, again)
             witnesses += again[:_IMAGES_TO_RECOGNISE_A_MOVE]
         if done and source.root != earlier_root and not _are_the_same(source.root, witnesses):
             raise UnghostError(
-                f"{place} holds a run of other images, in {earlier_root}: give those, or choose "
+                f"{storage} holds a run of other images, in {earlier_root}: give those, or choose "
                 "another --out."
             )
         self.listed = len(listed) + len((done | bad) - listed.keys())
@@ -82,22 +82,22 @@ def readable(root: str, items: Sequence[Item]) -> Iterator[Item]:
         yield item
 
 
-def sweep(place: Storage) -> None:
+def sweep(storage: Storage) -> None:
     """Delete what a killed writer left of a shard that it had not finished."""
-    kept = set(map(shards.maps_name, shards.finished(place)))
-    maps = [f"{shards.MAPS_FOLDER}/{name}" for name in place.names(shards.MAPS_FOLDER)]
-    for name in [*place.names(), *maps]:
+    kept = set(map(shards.maps_name, shards.finished(storage)))
+    maps = [f"{shards.MAPS_FOLDER}/{name}" for name in storage.names(shards.MAPS_FOLDER)]
+    for name in [*storage.names(), *maps]:
         if name not in kept and _LEFTOVER.fullmatch(name):
-            place.remove(name)
+            storage.remove(name)
 
 
 def _require_same_questions(
-    place: Storage, again: Iterable[tuple[Item, shards.ImageEntry]]
+    storage: Storage, again: Iterable[tuple[Item, shards.ImageEntry]]
 ) -> None:
     for item, entry in again:
         if asked(item) != entry.asked:
             raise UnghostError(
-                f"{place} has rows for {item.id!r} with other prompts or labels, and rows are "
+                f"{storage} has rows for {item.id!r} with other prompts or labels, and rows are "
                 "never rewritten: list it as before, or choose another --out."
             )
 

@@ -74,8 +74,10 @@ def maps_name(number: int) -> str:
     return f"{MAPS_FOLDER}/part-{number:06}.npy"
 
 
-def finished(place: Storage) -> list[int]:
-    return sorted(int(match[1]) for name in place.names() if (match := _ROWS_FILE.fullmatch(name)))
+def finished(storage: Storage) -> list[int]:
+    return sorted(
+        int(match[1]) for name in storage.names() if (match := _ROWS_FILE.fullmatch(name))
+    )
 
 
 def pack(
@@ -93,35 +95,37 @@ def pack(
     return Shard(number, ledger, rows.getvalue(), stacked.getvalue())
 
 
-def commit(place: Storage, shard: Shard, check_lock: Callable[[], None] = lambda: None) -> None:
+def commit(storage: Storage, shard: Shard, check_lock: Callable[[], None] = lambda: None) -> None:
     check_lock()
-    if place.exists(rows_name(shard.number)):
-        raise UnghostError(f"Another process has written shard {shard.number} of {place}: stop it.")
-    place.write(maps_name(shard.number), shard.maps_file)
+    if storage.exists(rows_name(shard.number)):
+        raise UnghostError(
+            f"Another process has written shard {shard.number} of {storage}: stop it."
+        )
+    storage.write(maps_name(shard.number), shard.maps_file)
     check_lock()  # a writer that took over meanwhile has swept those maps away
-    place.write(rows_name(shard.number), shard.rows_file)
+    storage.write(rows_name(shard.number), shard.rows_file)
 
 
-def read_ledger(place: Storage, number: int) -> Ledger:
-    with place.open(rows_name(number)) as stream:
+def read_ledger(storage: Storage, number: int) -> Ledger:
+    with storage.open(rows_name(number)) as stream:
         try:
             footer = pq.read_metadata(stream)
             account = json.loads(footer.metadata[_LEDGER_KEY.encode()])
         except (pa.ArrowInvalid, KeyError, TypeError) as error:
-            raise _damaged(place, rows_name(number), number) from error
+            raise _damaged(storage, rows_name(number), number) from error
     entries = [
         ImageEntry(i, f, span and tuple(span), *rest) for i, f, span, *rest in account["images"]
     ]
     return Ledger(entries, [Skipped(*each) for each in account["skipped"]], footer.num_rows)
 
 
-def read_map_index(place: Storage, number: int) -> pa.Table:
-    with place.open(rows_name(number)) as stream:
+def read_map_index(storage: Storage, number: int) -> pa.Table:
+    with storage.open(rows_name(number)) as stream:
         return pq.ParquetFile(stream).read(["image", "prompt", "map", "map_scale"])
 
 
-def read_map(place: Storage, number: int, index: int) -> np.ndarray:
-    with place.open(maps_name(number)) as stream:
+def read_map(storage: Storage, number: int, index: int) -> np.ndarray:
+    with storage.open(maps_name(number)) as stream:
         try:
             np.lib.format.read_magic(stream)
             (_, height, width), _, dtype = np.lib.format.read_array_header_1_0(stream)
@@ -129,11 +133,11 @@ def read_map(place: Storage, number: int, index: int) -> np.ndarray:
             stream.seek(stream.tell() + index * size)
             return np.frombuffer(stream.read(size), dtype).reshape(height, width)
         except ValueError as error:
-            raise _damaged(place, maps_name(number), number) from error
+            raise _damaged(storage, maps_name(number), number) from error
 
 
-def _damaged(place: Storage, name: str, number: int) -> UnghostError:
+def _damaged(storage: Storage, name: str, number: int) -> UnghostError:
     return UnghostError(
-        f"{place}/{name} is damaged: copy it again, or delete {rows_name(number)} and repeat the "
+        f"{storage}/{name} is damaged: copy it again, or delete {rows_name(number)} and repeat the "
         "run's command."
     )
