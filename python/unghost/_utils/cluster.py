@@ -2,16 +2,14 @@
 
 import logging
 import os
+import pickle
+import re
 import socket
-import sys
 import warnings
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
-from pickle import PicklingError
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 from unghost._utils.errors import UnghostError, UnghostWarning, import_extra
@@ -72,19 +70,12 @@ def unreadable_there(item: str, reason: str) -> UnghostError:
     )
 
 
-@dataclass
-class _Call:
-    index: int
-    task: Any
-    losses: int = 0
-
-
 class Pool:
     """Actors that start with the first task, and serve one `map` after another until closed.
 
-    Ray restarts a dead actor wherever there is room, and its task goes to the next idle one.
-    `max_task_retries` would tie the task to its actor, for which a lost node may leave no room.
-    Plain Ray tasks move between GPUs, while the model that their process keeps cannot.
+    Each actor keeps its model in one bundle of a placement group. Ray would retry an actor's task
+    only on that actor, for which a lost node may leave no room. So a task is a plain Ray task,
+    which Ray runs and retries in any free bundle, and which calls the actor that it finds there.
     """
 
     def __init__(
@@ -97,11 +88,8 @@ class Pool:
     ) -> None:
         self._start, self._target, self._workers, self._device = start, ray, workers, device
         self._cleanup = ExitStack()
-        self._idle: list[Any] = []
-        self._starting: dict[Any, Any] = {}  # future -> actor
-        self._running: dict[Any, tuple[Any, _Call]] = {}
+        self._actors: list[Any] = []
         self._warned: set[str] = set()
-        self._size = 0
 
     def __enter__(self) -> "Pool":
         return self
@@ -110,126 +98,152 @@ class Pool:
         self._cleanup.close()
 
     def map(self, tasks: Iterable[Any], *, ordered: bool = True) -> Generator[Any, None, None]:
-        """Takes tasks as actors fall idle. If this is left unfinished, the pool can only close."""
-        calls = (_Call(index, task) for index, task in enumerate(tasks))
-        waiting, done, delivered = deque[_Call](), dict[int, Any](), 0
-        while True:
-            # Results that wait for a slow one must not pile up.
-            if not waiting and len(done) <= 2 * self._size:
-                waiting.extend(islice(calls, 1))
-            if not waiting and not self._running:
-                return
-            if not self._size:
+        """Takes at most two tasks for each actor ahead of the results."""
+        futures = []
+        for task in tasks:
+            if not self._actors:
                 self._open()
-            if waiting and self._idle:
-                actor, call = self._idle.pop(), waiting.popleft()
-                self._running[actor.apply.remote(call.task)] = actor, call
-                continue
-            self._collect(done, waiting)
-            while (index := delivered if ordered else next(iter(done), None)) in done:
-                yield done.pop(index)
-                delivered += 1
+            futures.append(self._relay.remote(self._actors, self._stored, _pickled(task)))
+            if len(futures) == 2 * len(self._actors):
+                yield self._take(futures, ordered)
+        while futures:
+            yield self._take(futures, ordered)
 
     def _open(self) -> None:
         import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
 
         self._cleanup.enter_context(connected(self._target))
-        try:
-            start = ray.put(self._start)  # one copy for all the actors, since it may hold a model
-        except (TypeError, PicklingError) as error:
-            raise UnghostError(
-                "The model or its settings cannot be pickled for Ray's workers: give the model by "
-                "name or folder."
-            ) from error
+        # `start` may hold a model. In a list, only its reference travels with each task.
+        self._stored = [ray.put(_pickled(self._start))]
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        for node, cpus, gpus in placements(nodes, self._workers, self._device):
-            near: Any = NodeAffinitySchedulingStrategy(node, soft=True)
-            remote = ray.remote(
-                num_cpus=cpus, num_gpus=gpus, scheduling_strategy=near, max_restarts=-1
+        free_gpus = int(ray.available_resources().get("GPU", 0))
+        unit, size = demand(list(nodes.values()), free_gpus, self._workers, self._device)
+        # A task takes its bundle's one byte: Ray would lend out a CPU while the task waits.
+        self._group = ray.util.placement_group([{unit: 1, "memory": 1}] * size, "SPREAD")
+        self._cleanup.callback(_remove, self._group)
+        if not self._group.wait(_PATIENCE_SECONDS):
+            raise _no_room()
+        hosts = _hosts(self._group)
+        for bundle, host in hosts.items():
+            actor: Any = ray.remote(_Actor).options(
+                num_cpus=int(unit == "CPU"),
+                num_gpus=int(unit == "GPU"),
+                max_restarts=-1,
+                scheduling_strategy=Within(self._group, bundle),
             )
-            actor: Any = remote(_Actor).remote(start, max(cpus, 1), os.getcwd())
-            self._cleanup.callback(_kill, actor)
-            self._await_start(actor)
-            self._size += 1
-
-    def _await_start(self, actor: Any) -> None:
-        self._starting[actor.ping.options(max_task_retries=-1).remote()] = actor
-
-    def _collect(self, done: dict[int, Any], waiting: deque[_Call]) -> None:
-        """Wait until one actor is idle or lost. A task may take any time; finding room may not."""
-        import ray
-        from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
-
-        patience = None if self._running else _PATIENCE_SECONDS
-        if not (ready := ray.wait([*self._starting, *self._running], timeout=patience)[0]):
-            raise UnghostError(
-                f"The Ray cluster had no room for a worker in {patience:g} s, or is too busy to "
-                "start one: see what holds it with `ray status`, and try again."
-            )
-        (future,) = ready
-        actor, call = self._running.pop(future, None) or (self._starting.pop(future), None)
+            share = nodes.get(host, {}).get("CPU", 0) // list(hosts.values()).count(host)
+            self._actors.append(actor.remote(max(int(share), 1), os.getcwd()))
         try:
-            reply = ray.get(future)
-        except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
-            if call is None:
-                cause = str(error).strip().splitlines()[-1][:200]
-                raise UnghostError(
-                    f"A Ray worker cannot start ({cause}): check that every node has unghost."
-                ) from error
-            call.losses += 1
-            if call.losses >= _ATTEMPTS:
-                raise UnghostError(
-                    f"{_ATTEMPTS} Ray workers died on the same task or while loading the model, "
-                    "most likely for lack of memory: use smaller batches or fewer --workers, or "
-                    "run without --ray."
-                ) from error
-            waiting.appendleft(call)
-            # Idle actors may have gone with the same node, so all must answer before they work.
-            for each in (actor, *self._idle):
-                self._await_start(each)
-            self._idle.clear()
-        else:
-            self._idle.append(actor)
-            if call is not None:
-                done[call.index] = reply.unwrap(self._warned)
+            pings = [_ping(actor) for actor in self._actors]
+            ray.get(ray.wait(pings, num_returns=size, timeout=_PATIENCE_SECONDS)[0])
+        except ray.exceptions.RayActorError as error:
+            raise _cannot_start(error) from error
+        self._relay: Any = ray.remote(_relay).options(
+            num_cpus=0,
+            memory=1,
+            max_retries=_ATTEMPTS - 1,
+            retry_exceptions=[ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError],
+            scheduling_strategy=Within(self._group),
+        )
+
+    def _take(self, futures: list[Any], ordered: bool) -> Any:
+        """A task may take any time, so long as the cluster has a worker left."""
+        import ray
+
+        wanted = futures[:1] if ordered else futures
+        while not (ready := ray.wait(wanted, timeout=_PATIENCE_SECONDS)[0]):
+            if not any(_hosts(self._group).values()):
+                raise _no_room()
+        futures.remove(ready[0])
+        try:
+            reply = pickle.loads(ray.get(ready[0]))
+        except ray.exceptions.RayError as error:
+            if not isinstance(getattr(error, "cause", error), ray.exceptions.RayError):
+                raise  # a bug in the task, with the worker's traceback
+            raise UnghostError(
+                f"{_ATTEMPTS} Ray workers died on the same task or while loading the model, "
+                "most likely for lack of memory: use smaller batches or fewer --workers, or "
+                "run without --ray."
+            ) from error
+        return reply.unwrap(self._warned)
 
 
-def _kill(actor: Any) -> None:
-    import ray
-
-    # After the caller's own ray.shutdown(), ray.kill would start a new cluster.
-    if ray.is_initialized():
-        ray.kill(actor)
-
-
-class Placement(NamedTuple):
-    node: str
-    cpus: int
-    gpus: int
-
-
-def placements(
-    nodes: Mapping[str, Mapping[str, float]], workers: int | None, device: str | None
-) -> list[Placement]:
-    """One for each GPU, or else each node. The actors on a node share its CPUs equally."""
-    cpus, gpus = ({n: int(has.get(kind, 0)) for n, has in nodes.items()} for kind in ("CPU", "GPU"))
-    on_gpu = any(gpus.values()) if device is None else device.startswith("cuda")
-    room, unit = (gpus, "GPU") if on_gpu else (cpus, "CPU")
-    if not any(room.values()):
+def demand(
+    nodes: list[Mapping[str, float]], free_gpus: int, workers: int | None, device: str | None
+) -> tuple[str, int]:
+    """What each worker needs, and how many there are: one for each free GPU, or else each node."""
+    on_gpu = any("GPU" in node for node in nodes) if device is None else device.startswith("cuda")
+    unit = "GPU" if on_gpu else "CPU"
+    room = [int(node[unit]) for node in nodes if node.get(unit, 0) >= 1]
+    if not room:
         raise UnghostError(
             f"The Ray cluster has no {unit}: add a node with one, or change --device."
         )
-    if workers is not None and workers > sum(room.values()):
+    if workers is not None and workers > sum(room):
         raise UnghostError(
             f"The Ray cluster cannot hold {workers} workers, as each needs a {unit} and it has "
-            f"{sum(room.values())}: lower --workers, or add nodes."
+            f"{sum(room)}: lower --workers, or add nodes."
         )
-    # Every node's first actor comes before any node's second, and larger nodes come first.
-    largest_first = sorted(room, key=lambda node: -room[node])
-    hosts = [n for turn in range(max(room.values())) for n in largest_first if turn < room[n]]
-    hosts = hosts[: workers or (len(hosts) if on_gpu else len(set(hosts)))]
-    return [Placement(node, cpus[node] // hosts.count(node), int(on_gpu)) for node in hosts]
+    return unit, workers or ((free_gpus or sum(room)) if on_gpu else len(room))
+
+
+def _relay(actors: list[Any], stored: list[Any], task: bytes) -> Any:
+    """Passes bytes on, so that this process needs no torch."""
+    import ray
+
+    worker: Any = ray._private.worker.global_worker  # no public call has the attempt or the bundle
+    # Whatever max_retries says, Ray retries for ever a task that it kills for lack of memory.
+    if worker.core_worker.get_current_task_attempt_number() >= _ATTEMPTS:
+        raise ray.exceptions.WorkerCrashedError
+    (bundle,) = re.findall(r"memory_group_(\d+)_", " ".join(worker.core_worker.resource_ids()))
+    actor = actors[int(bundle)]
+    ray.get(_ping(actor))  # it may be restarting
+    return ray.get(actor.apply.remote(stored, task))
+
+
+def _ping(actor: Any) -> Any:
+    return actor.__ray_ready__.options(max_task_retries=-1).remote()
+
+
+def _hosts(group: Any) -> dict[int, str]:
+    """Each bundle's node, or "" for one that has none."""
+    import ray
+
+    return dict(sorted(ray.util.placement_group_table(group)["bundles_to_node_id"].items()))
+
+
+def _remove(group: Any) -> None:
+    """Ends the actors and their tasks."""
+    import ray
+
+    # After the caller's own ray.shutdown(), this call would start a new cluster.
+    if ray.is_initialized():
+        ray.util.remove_placement_group(group)
+
+
+def _pickled(value: object) -> bytes:
+    from ray import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except (TypeError, pickle.PicklingError) as error:
+        raise UnghostError(
+            "The model or its settings cannot be pickled for Ray's workers: give the model by "
+            "name or folder."
+        ) from error
+
+
+def _no_room() -> UnghostError:
+    return UnghostError(
+        "The Ray cluster has no room for the workers: see what holds it with `ray status`, and "
+        "try again, perhaps with fewer --workers."
+    )
+
+
+def _cannot_start(error: Exception) -> UnghostError:
+    cause = str(error).strip().splitlines()[-1][:200]
+    return UnghostError(f"A Ray worker cannot start ({cause}): check that every node has unghost.")
 
 
 @dataclass
@@ -252,29 +266,35 @@ class _Reply:
 
 
 class _Actor:
-    def __init__(self, start: Callable[[], Any], threads: int, folder: str) -> None:
+    """Loads with its first task, since Ray would restart a constructor that crashes for ever."""
+
+    def __init__(self, threads: int, folder: str) -> None:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
-        if torch := sys.modules.get("torch"):  # unpickling `start` may have imported it already
-            torch.set_num_threads(threads)
         if os.path.isdir(folder):  # so that relative paths mean what they do to the driver
             os.chdir(folder)
-        self._start = start
         self._work: Any = None
 
-    def ping(self) -> None:
-        """Returns once Ray has found room for this actor."""
-
-    def apply(self, task: Any) -> _Reply:
+    def apply(self, stored: list[Any], task: bytes) -> bytes:
         reply = _Reply()
         try:
             if self._work is None:
                 with _warnings_into(reply.load_warnings):
-                    self._work = self._start()
+                    self._work = _load(*stored)
             with _warnings_into(reply.task_warnings):
-                reply.value = self._work(task)
+                reply.value = self._work(pickle.loads(task))
         except UnghostError as error:
             reply.error = str(error)
-        return reply
+        return _pickled(reply)
+
+
+def _load(stored: Any) -> Any:
+    import ray
+
+    try:
+        start = pickle.loads(ray.get(stored))
+    except (ImportError, AttributeError, RuntimeError) as error:
+        raise _cannot_start(error) from error
+    return start()
 
 
 @contextmanager

@@ -21,7 +21,7 @@ import psutil  # Ray brings its own copy
 
 from unghost import UnghostError, UnghostWarning
 from unghost._utils import cluster
-from unghost._utils.cluster import Pool, check, connected, placements, spread
+from unghost._utils.cluster import Pool, check, connected, demand, spread
 
 # Workers cannot import this file, so what they run is nested, and travels by value.
 
@@ -56,7 +56,7 @@ def test_both_nodes_work_and_a_killed_actor_loses_nothing(ray_cluster, tmp_path,
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for result in pool.map(taken.append(n) or n for n in range(30)):
-                assert len(taken) <= len(results) + 7
+                assert len(taken) <= len(results) + 4
                 results.append(result)
         assert [str(w.message) for w in caught if w.category is UnghostWarning] == [
             "loaded",
@@ -68,6 +68,8 @@ def test_both_nodes_work_and_a_killed_actor_loses_nothing(ray_cluster, tmp_path,
             results += pool.map([1, 2], ordered=False)
         with pytest.raises(UnghostError) as raised:
             list(pool.map(["bad"]))
+        with pytest.raises(TypeError, match="unsupported operand"):  # a bug is not a lost worker
+            list(pool.map([None]))
     assert (type(raised.value), str(raised.value)) == (UnghostError, "Bad task: mend it.")
     assert len(list(tmp_path.glob("load-*"))) <= 3
     assert capfd.readouterr().out == ""
@@ -117,6 +119,19 @@ def test_a_node_lost_while_idle_loses_nothing(ray_cluster):
         assert list(pool.map(range(4))) == [(head, pids[head])] * 4
 
 
+@pytest.mark.slow
+def test_losing_every_worker_is_an_error(ray_cluster, monkeypatch):
+    with ray_cluster.lose_worker() as lose, connected(ray_cluster.address):
+        head = ray.util.placement_group([{"CPU": 1, "node:__internal_head__": 1}])
+        assert head.wait(60)
+        with Pool(lambda: abs, ray=True, workers=1) as pool:
+            assert list(pool.map([-1])) == [1]
+            lose()
+            monkeypatch.setattr(cluster, "_PATIENCE_SECONDS", 0.5)
+            with pytest.raises(UnghostError, match="no room for the workers"):
+                list(pool.map([-2]))
+
+
 def test_a_task_that_kills_every_worker_is_an_error(ray_cluster, monkeypatch):
     monkeypatch.setattr(cluster, "_ATTEMPTS", 2)
     with pytest.raises(UnghostError, match="2 Ray workers died on the same task"):
@@ -163,7 +178,7 @@ def test_the_callers_connection_is_kept_and_closing_kills_the_actors(ray_cluster
         everything = ray.util.placement_group([{"CPU": 1}] * 2)
         assert everything.wait(60)
         monkeypatch.setattr(cluster, "_PATIENCE_SECONDS", 0.5)
-        with pytest.raises(UnghostError, match="no room for a worker"):
+        with pytest.raises(UnghostError, match="no room for the workers"):
             list(spread(start, [1], ray=True))
         ray.util.remove_placement_group(everything)
 
@@ -228,27 +243,29 @@ def test_a_missing_extra_is_named(monkeypatch):
         check(True, None)
 
 
-NODES = {"head": {}, "small": {"CPU": 2.0}, "big": {"CPU": 8.0, "GPU": 2.0}}
+NODES = [{}, {"CPU": 2.0}, {"CPU": 8.0, "GPU": 2.0}]
 
 
 @pytest.mark.parametrize(
-    ("workers", "device", "expected"),
+    ("free_gpus", "workers", "device", "expected"),
     [
-        (None, None, [("big", 4, 1)] * 2),
-        (1, "cuda", [("big", 8, 1)]),
-        (None, "cpu", [("big", 8, 0), ("small", 2, 0)]),
-        (3, "cpu", [("big", 4, 0), ("small", 2, 0), ("big", 4, 0)]),
+        (2, None, None, ("GPU", 2)),
+        (1, None, None, ("GPU", 1)),
+        (0, None, None, ("GPU", 2)),
+        (2, 1, "cuda", ("GPU", 1)),
+        (2, None, "cpu", ("CPU", 2)),
+        (2, 3, "cpu", ("CPU", 3)),
     ],
 )
-def test_placements(workers, device, expected):
-    assert placements(NODES, workers, device) == expected
+def test_demand(free_gpus, workers, device, expected):
+    assert demand(NODES, free_gpus, workers, device) == expected
 
 
-def test_placements_that_do_not_exist():
+def test_a_demand_that_cannot_be_met():
     with pytest.raises(UnghostError, match="needs a GPU and it has 2"):
-        placements(NODES, 3, None)
+        demand(NODES, 2, 3, None)
     with pytest.raises(UnghostError, match="no GPU"):
-        placements({"small": NODES["small"]}, None, "cuda")
+        demand(NODES[:2], 0, None, "cuda")
 
 
 def test_nothing_else_imports_ray():
