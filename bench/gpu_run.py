@@ -48,7 +48,7 @@ def print_table(on_gpu: bool) -> bool:
         pixels = torch.randn(BARE_BATCH if on_gpu else 1, 3, 224, 224, dtype=dtype, device=device)
         # Text first, so that the CPU finds the vocabulary cached.
         explainer.explain(photos / "00001.jpg", FEW_PROMPTS)
-        expected = reference.explain(photos / "00001.jpg", FEW_PROMPTS, scale="minmax")
+        expected = reference.explain(photos / "00001.jpg", FEW_PROMPTS)
         model = adapter.model.to(device, dtype)
 
         def bare() -> None:
@@ -62,16 +62,14 @@ def print_table(on_gpu: bool) -> bool:
             )
 
         seconds = medians({"bare": bare, "run": run}, rounds=2 if on_gpu else 1)
-        # Random weights leave calibrated maps dark, so the check is on min-max ones. The copies
-        # lie in other batches than the original, where a race between streams would show.
-        names = [f"{number:05}.jpg" for number in range(1, min(images, 1024), DISTINCT)]
-        some = f"{photos}/{{00000..{min(images, 1024) - 1:05}}}.jpg"
-        checked = unghost.run(explainer, some, FEW_PROMPTS, out=scratch / "checked", scale="minmax")
-        error = max(
-            float(np.abs(checked.map(name, prompt) - grid.numpy()).max())
-            for name in names
-            for prompt, grid in zip(FEW_PROMPTS, expected.grids, strict=True)
-        )
+        # Its copies lie in every batch, where a race between streams would show.
+        names = [f"{number:05}.jpg" for number in range(1, images, DISTINCT)]
+        presence = runs[-1].table["presence"].to_numpy().reshape(images, -1)[1::DISTINCT]
+        best = expected.presence.topk(8).indices
+        maps = np.array([[runs[-1].map(name, FEW_PROMPTS[i]) for i in best] for name in names])
+        errors = (presence - expected.presence.numpy(), maps - expected.grids[best].numpy())
+        # As a share of the brightest, or dark maps would agree whatever went wrong.
+        error = max(np.abs(each).max() for each in errors) / expected.grids.max().item()
         whole = all(each.summary["rows"] == images * len(FEW_PROMPTS) for each in runs)
 
     rate, bare_rate = images / seconds["run"], images / seconds["bare"]
@@ -82,5 +80,6 @@ def print_table(on_gpu: bool) -> bool:
     print("| Work | Measured | Bare passes | Of bare | Aim | Met |\n" + "| --- " * 6 + "|")
     work = f"The default on {images:,} JPEGs, 80 prompts, {os.cpu_count()} cores"
     print("|", " | ".join([work, *cells, f"{AIM:,} images/s", verdict]), "|")
-    print(f"\nIts min-max maps are within {error:.1e} of float32 on the CPU.")
+    products = "float16" if explainer.dual_encoder().may_use_half else "float32"
+    print(f"\nWith products in {products}, it is within {error:.2%} of the CPU's brightest map.")
     return whole and error <= 0.03

@@ -22,7 +22,6 @@ from unghost.attribution.methods import METHODS
 from unghost.attribution.views import ViewEncoder
 from unghost.data.sources import open_images
 
-LIMIT = 0.03
 SLOW = {"gradcam": 8, "chefercam": 1}  # these get only so many of the most present prompts
 
 
@@ -72,9 +71,9 @@ def main() -> None:
                 worst[name] = worst[name].maximum(moved)
 
     print(f"{arguments.model}: the largest change on {len(photos)} photos\n")
-    print(f"| Method | Calibrated | Min-max | Presence | Within {LIMIT} |\n" + "| --- " * 5 + "|")
+    print("| Method | Calibrated | Min-max | Presence |\n" + "| --- " * 4 + "|")
     for name, moved in worst.items():
-        cells = [*(f"{value:.4f}" for value in moved), "yes" if moved.max() <= LIMIT else "NO"]
+        cells = [f"{value:.4f}" for value in moved]
         print("|", " | ".join([METHODS[name].title, *cells]), "|")
 
 

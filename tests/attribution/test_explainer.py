@@ -12,7 +12,7 @@ from PIL import Image
 
 from support.slow_methods import library_text_embeddings
 from support.tiny_models import BUILDERS, METHODS, photo, transformers_clip
-from unghost import OSP, Explainer, UnghostError, UnghostWarning
+from unghost import OSP, Explainer, UnghostError, UnghostWarning, evaluation
 from unghost.attribution.plan import view_encoder
 from unghost.attribution.settings import Settings
 from unghost.dictionary import default_vocabulary
@@ -404,6 +404,8 @@ def test_mixed_precision_is_for_the_default_maps_alone(tiny, kind):
     for options in ({"scale": "minmax"}, {"method": "gradcam"}):
         grids = (each.explain(photo(), PROMPTS, **options).grids for each in (full, mixed))
         assert torch.equal(*grids)
+    sources = (evaluation.ghost_sources(each, photo(), "cat").total for each in (full, mixed))
+    assert torch.equal(*sources)  # raw maps, though the settings say calibrated
 
 
 def test_a_model_that_overflows_float16_stays_in_float32():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.slow_methods import gaussian_means
-from unghost.attribution.grids import min_max, smooth
+from unghost.attribution.grids import min_max, regrid, smooth
 
 
 @pytest.mark.parametrize("sigma", [0.3, 1.1, 5])
@@ -32,3 +32,11 @@ def test_min_max_by_hand():
 def test_flat_and_non_positive_maps_become_zeros():
     maps = torch.tensor([[[0.0, 0]], [[3, 3]], [[-2, -1]], [[1, 1 + 1e-7]]])
     assert torch.equal(min_max(maps), torch.zeros(4, 1, 2))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 3), (7, 11), (21, 21), (2, 9)])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (7, 7)])
+def test_regridding_is_torchs_bilinear_interpolation(shape, size):
+    maps = torch.randn(2, 3, *shape, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.interpolate(maps, size, mode="bilinear")
+    torch.testing.assert_close(regrid(maps, size), expected)

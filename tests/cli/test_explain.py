@@ -144,3 +144,12 @@ def test_every_source_of_images(run_cli, model_folder, tiny, tmp_path, source):
     assert [each["prompt"] for each in second["prompts"]] == ["cat", *own]
     expected = tiny("transformers-siglip").explainer.explain(photo(1), "cat").similarity
     assert second["prompts"][0]["similarity"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("missing", ["missing[1].png", "nope.txt"])
+def test_a_missing_file_gives_status_2_whatever_its_name(run_cli, model_folder, missing):
+    photo().save("a.png")
+    done = run_cli("explain", "a.png", missing, "-p", "cat", "--model", model_folder)
+    assert (done.status, Path("unghost-out/a.json").exists()) == (2, True)
+    assert missing in done.err
+    assert "is not an image" not in done.err

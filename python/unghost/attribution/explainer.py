@@ -108,7 +108,7 @@ class Explainer:
             raise UnghostError("explain_many takes a list of images: for one, use explain.")
         batches = _batches(images, checks.whole_number(batch_size, "batch_size"))
         plan = self.plan(as_prompts(prompts), self.settings(options))
-        encode = view_encoder(self.adapter, [plan])
+        encode = view_encoder(self.adapter, [plan], half=True)
         return (
             each for batch in batches for each in explanations(batch, plan.apply(encode(batch)))
         )
@@ -121,7 +121,7 @@ class Explainer:
         """An explanation for each of the settings, from one forward pass."""
         listed, batch = as_prompts(prompts), [load_image(image)]
         plans = [self.plan(listed, settings) for settings in variants]
-        activations = view_encoder(self.adapter, plans)(batch)
+        activations = view_encoder(self.adapter, plans, half=True)(batch)
         return [each for plan in plans for each in explanations(batch, plan.apply(activations))]
 
     def can(self, capability: Capability) -> bool:

@@ -20,26 +20,37 @@ def min_max(maps: Tensor, floor: float = 0) -> Tensor:
 
 
 def resize(maps: Tensor, size: Grid) -> Tensor:
-    if maps.shape[-2:] == size:
-        return maps
+    """Bilinearly, for a few maps and a large size."""
     flat = maps.reshape(1, -1, *maps.shape[-2:])
     resized = F.interpolate(flat, size, mode="bilinear", align_corners=False)
     return resized.view(*maps.shape[:-2], *size)
 
 
+def regrid(maps: Tensor, size: Grid) -> Tensor:
+    """As `resize`, for many small maps, which torch's CUDA kernel would take one after another."""
+    return maps if maps.shape[-2:] == size else _separably(maps, size, None)
+
+
 def smooth(maps: Tensor, sigma: float, size: Grid | None = None) -> Tensor:
     """Gaussian means around `size` evenly spread centres. `sigma` is in cells."""
-    height, width = maps.shape[-2:]
-    rows, columns = size or (height, width)
-    down = _gaussian(height, rows, sigma, maps.dtype, maps.device)
-    across = _gaussian(width, columns, sigma, maps.dtype, maps.device)
+    return _separably(maps, size or (maps.shape[-2], maps.shape[-1]), sigma)
+
+
+def _separably(maps: Tensor, size: Grid, sigma: float | None) -> Tensor:
+    sides = zip(maps.shape[-2:], size, strict=True)
+    down, across = (_weights(*side, sigma, maps.dtype, maps.device) for side in sides)
     return torch.einsum("yh,...hx->...yx", down, maps @ across.T)
 
 
 @lru_cache(64)
-def _gaussian(
-    cells: int, centres: int, sigma: float, dtype: torch.dtype, device: torch.device
+def _weights(
+    cells: int, centres: int, sigma: float | None, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
+    """[centres, cells]: Gaussian or, without `sigma`, linear."""
     at, cell = (torch.arange(n, dtype=torch.float64, device="cpu") for n in (centres, cells))
-    distances = (at[:, None] + 0.5) * (cells / centres) - 0.5 - cell
-    return (-0.5 * (distances / sigma) ** 2).softmax(1).to(dtype).to(device)
+    at = (at[:, None] + 0.5) * (cells / centres) - 0.5
+    if sigma is None:
+        weights = (1 - (at.clamp(0, cells - 1) - cell).abs()).relu()
+    else:
+        weights = (-0.5 * ((at - cell) / sigma) ** 2).softmax(1)
+    return weights.to(dtype).to(device)

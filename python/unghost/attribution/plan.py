@@ -141,10 +141,13 @@ class Plan(ABC):
         return max(1, images), max(1, memory // per_prompt)
 
 
-def view_encoder(model: ImageModel, plans: Sequence[Plan]) -> ViewEncoder:
-    """The forward pass that serves all these plans."""
+def view_encoder(model: ImageModel, plans: Sequence[Plan], half: bool = False) -> ViewEncoder:
+    """The forward pass that serves all these plans.
+
+    `half` allows half precision where they bear it. Their maps must then keep their own scales.
+    """
     layouts, layers = [plan.layout for plan in plans], max(plan.layers for plan in plans)
-    return ViewEncoder(model, layouts, layers, half=all(plan.bears_half for plan in plans))
+    return ViewEncoder(model, layouts, layers, half and all(plan.bears_half for plan in plans))
 
 
 def working_memory(device: torch.device) -> int:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unghost.attribution.grids import resize
+from unghost.attribution.grids import regrid
 from unghost.models.base import Features, Grid, ImageModel
 from unghost.models.runtime import plain_computation, upload
 
@@ -48,7 +48,7 @@ class Layout:
         if self.tiles == 1:
             return maps
         maps = maps.unflatten(0, (-1, len(self.boxes)))
-        total, tiles = resize(maps[:, 0], self.merged), resize(maps[:, 1:], self.grid)
+        total, tiles = regrid(maps[:, 0], self.merged), regrid(maps[:, 1:], self.grid)
         for (rows, columns), tile in zip(self.windows, tiles.unbind(1), strict=True):
             total[..., rows, columns].add_(tile)
         return total.div_(_views_per_cell(self, total.device))

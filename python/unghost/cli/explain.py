@@ -48,8 +48,10 @@ def explain(
     given, options = prompts.given() or [], maps.options(method, osp)
     listed = open_images(source, image_root=images)
     for each in listed.skipped:
-        note(f"warning: Skipped {each.item}: {each.reason}")
+        note(f"error: Skipped {each.item}: {each.reason}")
     _run(listed, given, options, model, out, as_json)
+    if listed.skipped:
+        raise typer.Exit(2)
 
 
 @with_flag_groups

@@ -63,7 +63,7 @@ class _Batch(NamedTuple):
 class Worker:
     def __init__(self, model: ImageModel, plan: Plan, orders: Orders) -> None:
         self._plan, self._orders = plan, orders
-        self._encoder = view_encoder(model, [plan])
+        self._encoder = view_encoder(model, [plan], half=True)
         self._batch_size = batch_size(plan, model.device, orders)
         # A GPU is given its next batch before its last is read. A CPU has finished by then.
         self._batches_ahead = int(model.device.type == "cuda")

@@ -133,7 +133,7 @@ def open_several(paths: Iterable[PathLike]) -> Source:
     listing = _Listing(".")
     for path in map(_path, paths):
         before = len(listing.items)
-        if suffix_of(path) in MANIFEST_SUFFIXES and not os.path.isdir(path):
+        if suffix_of(path) in MANIFEST_SUFFIXES and os.path.isfile(path):
             reason = "it is not an image; if it is a manifest, pass it alone"
             listing.skipped.append(Skipped(escaped(path), reason))
         elif is_pattern(path) and not is_url(path):
