@@ -29,11 +29,12 @@ class SumsInFloat32(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        products = (F.linear, F.scaled_dot_product_attention)
+        products = (F.linear, torch.addmm, F.scaled_dot_product_attention)
         if func not in products or args[0].dtype is torch.float32:
             return func(*args, **(kwargs or {}))
         wide = [each.float() if torch.is_tensor(each) else each for each in args]
-        return func(*wide, **(kwargs or {})).to(args[0].dtype)
+        result, out = func(*wide), (kwargs or {}).get("out")
+        return result.to(args[0].dtype) if out is None else out.copy_(result)
 
 
 def main() -> None:

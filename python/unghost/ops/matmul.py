@@ -48,6 +48,14 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
 
 
+def linear_into(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `linear`. The result lies in `out`, unless its back end cannot put it there."""
+    if bias is None or _suits(input, weight, bias):
+        return linear(input, weight, bias)
+    torch.addmm(bias, input.flatten(0, -2), weight.T, out=out.flatten(0, -2))
+    return out
+
+
 def _suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = (input, weight) if bias is None else (input, weight, bias)
     return (

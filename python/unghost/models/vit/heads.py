@@ -17,6 +17,7 @@ from torch import Tensor
 from unghost.models.vit.layers import (
     Block,
     Linear,
+    MlpJacobian,
     Norm,
     PullBack,
     ResidualMlp,
@@ -173,6 +174,11 @@ class AttentionPoolHead(Head):
         keys = torch.einsum("hd,hdw->hw", probe, self.per_head(self.key, probe))
         return keys * probe.shape[-1] ** -0.5
 
+    @cached_property
+    def jacobian(self) -> MlpJacobian:
+        """From the attention's weighted values to the MLP's output."""
+        return MlpJacobian(self.out, self.mlp, like=self.probe_keys)
+
     def _embed(self, normed: Tensor) -> Tensor:
         return _project(self.projections, self.mlp(self.out(self.value(normed))))
 
@@ -233,7 +239,7 @@ class _PooledReadout:
 
     @cached_property
     def _jacobian(self) -> Tensor:
-        return self._head.out.pull_back(self._head.mlp.jacobian(self._pooled))
+        return self._head.jacobian(self._pooled)
 
 
 def _project(projections: tuple[Linear, ...], x: Tensor) -> Tensor:

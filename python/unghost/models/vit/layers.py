@@ -5,6 +5,7 @@ autograd, so that one forward pass serves any number of queries, in any grad mod
 computes in the dtype of its input.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,10 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
-from unghost.ops.matmul import linear
+from unghost.ops.matmul import linear, linear_into
 
 PullBack = Callable[[Tensor], Tensor]
 """Takes gradients at a layer's output to those at its input: [views, queries, ...]."""
+
+_GELU_SCALE = torch.tensor(math.sqrt(8 / math.pi), dtype=torch.float32, device="cpu")
+_GELU_CUBIC = 0.044715 * math.sqrt(8 / math.pi)
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,14 @@ class Norm(Affine):
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], *self.like(x), self.eps)
 
-    def linearise(self, x: Tensor) -> PullBack:
-        centred = (x - x.mean(-1, keepdim=True))[:, None]
+    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Before the gain and the bias; and 1 / the standard deviation."""
+        centred = x - x.mean(-1, keepdim=True)
         inverse_std = (centred.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        standard = centred * inverse_std
+        return centred * inverse_std, inverse_std
+
+    def linearise(self, x: Tensor) -> PullBack:
+        standard, inverse_std = self.standardise(x[:, None])
 
         def pull_back(grad: Tensor) -> Tensor:
             grad = grad * self.like(grad)[0]
@@ -106,26 +114,62 @@ class ResidualMlp:
     activation: Callable[[Tensor], Tensor]
     down: Linear
 
-    def __call__(self, x: Tensor, precision: torch.dtype | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, precision: torch.dtype | None = None, scratch: Tensor | None = None
+    ) -> Tensor:
+        """`scratch` is [2, ..., hidden]. A CPU is slow to map that much fresh memory each time."""
         normed = self.norm(x).to(precision or x.dtype)
-        return _residual(x, self.down(self.activation(self.up(normed))))
+        if scratch is None:
+            return _residual(x, self.down(self._activate(self.up(normed))))
+        hidden = linear_into(scratch[0], normed, *self.up.like(normed))
+        return _residual(x, self.down(self._activate(hidden, scratch[1])))
 
     def linearise(self, x: Tensor) -> PullBack:
-        through_hidden = self._linearise_hidden(x)
-        return lambda grad: through_hidden(self.down.pull_back(grad)).add_(grad)
+        slope, through_norm = self.slope(x)[:, None], self.norm.linearise(x)
 
-    def jacobian(self, x: Tensor) -> Tensor:
-        """[views, width, width], at x [views, width]."""
-        jacobian = self._linearise_hidden(x)(self.down.jacobian(x))
-        jacobian.diagonal(dim1=-2, dim2=-1).add_(1)
-        return jacobian
+        def pull_back(grad: Tensor) -> Tensor:
+            return through_norm(self.up.pull_back(self.down.pull_back(grad) * slope)).add_(grad)
 
-    def _linearise_hidden(self, x: Tensor) -> PullBack:
-        hidden, through_norm = self.up(self.norm(x))[:, None], self.norm.linearise(x)
+        return pull_back
+
+    def slope(self, x: Tensor) -> Tensor:
+        """Of the activation."""
+        point = self.up(self.norm(x)).detach().requires_grad_()
         with torch.enable_grad():
-            point = hidden.detach().requires_grad_()
-            (slope,) = torch.autograd.grad(self.activation(point.clone()).sum(), point)
-        return lambda grad: through_norm(self.up.pull_back(grad * slope))
+            return torch.autograd.grad(self.activation(point.clone()).sum(), point)[0]
+
+    def _activate(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        if not (hidden.is_cpu and hidden.dtype is torch.float32 and _is_tanh_gelu(self.activation)):
+            return self.activation(hidden)
+        # The same function as x sigmoid(2u), since torch's tanh takes twice as long on a CPU.
+        gate = torch.addcmul(_GELU_SCALE, hidden, hidden, value=_GELU_CUBIC, out=out)
+        return gate.mul_(hidden).sigmoid_().mul_(hidden)
+
+
+def _is_tanh_gelu(activation: object) -> bool:
+    """As transformers and timm name it. One with a hook may compute anything."""
+    return type(activation).__name__ == "GELUTanh" and not (
+        vars(activation)["_forward_hooks"] or vars(activation)["_forward_pre_hooks"]
+    )
+
+
+class MlpJacobian:
+    """Of a `ResidualMlp` after a linear layer, with all that no view changes multiplied out."""
+
+    def __init__(self, before: Linear, mlp: ResidualMlp, like: Tensor) -> None:
+        self._mlp, self._before, self._down = mlp, before.jacobian(like), mlp.down.jacobian(like)
+        up = mlp.up.jacobian(like) * mlp.norm.like(like)[0]
+        self._up = up - up.mean(-1, keepdim=True)  # with the norm's gain and its centring
+        self._before_up = before.pull_back(self._up)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[views, width, width], at the MLP's inputs x [views, width]."""
+        standard, inverse_std = self._mlp.norm.standardise(x)
+        slope = self._mlp.slope(x) * inverse_std
+        jacobian = linear(self._down * slope[:, None], self._before_up.T).add_(self._before)
+        # The norm takes out any change along its own output.
+        left, right = (slope * (standard @ self._up.T)) @ self._down.T, standard @ self._before
+        return jacobian.addcmul_(left[:, :, None], right[:, None], value=-1 / x.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -144,10 +188,10 @@ class Block:
         q, k, v = (split_heads(p(normed), self.heads) for p in (self.query, self.key, self.value))
         return q, k, v
 
-    def __call__(self, x: Tensor, precision: torch.dtype) -> Tensor:
+    def __call__(self, x: Tensor, precision: torch.dtype, scratch: Tensor | None) -> Tensor:
         """Products are taken in `precision`. Norms and the residual stream keep `x`'s dtype."""
         mixed = F.scaled_dot_product_attention(*self.project(self.norm(x).to(precision)))
-        return self.mlp(_residual(x, self.out(merge_heads(mixed))), precision)
+        return self.mlp(_residual(x, self.out(merge_heads(mixed))), precision, scratch)
 
 
 def _residual(x: Tensor, update: Tensor) -> Tensor:

@@ -65,6 +65,8 @@ class Trace(DenseFeatures):
     @memoised
     def layer_readout(self, layer: int) -> Readout:
         """The output head, fed with all of one layer's tokens."""
+        if layer == -1 and self.readout().rows == self.states[-1].shape[1]:
+            return self.readout()
         return self.tower.head.read_all(self.tokens(layer))
 
     @memoised
