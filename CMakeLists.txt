@@ -5,8 +5,8 @@ set(UNGHOST_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is fou
 set_property(CACHE UNGHOST_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(UNGHOST_SANITIZE "Build the CPU code with ASan and UBSan, for .ci/sanitize" OFF)
 
-set(CPU_KERNELS csrc/attention/cpu.cpp csrc/descend/cpu.cpp csrc/omp/cpu.cpp csrc/semi_nmf/cpu.cpp
-  csrc/unit_rows/cpu.cpp)
+set(CPU_KERNELS csrc/attention/cpu.cpp csrc/descend/cpu.cpp csrc/gelu/cpu.cpp csrc/omp/cpu.cpp
+  csrc/semi_nmf/cpu.cpp csrc/unit_rows/cpu.cpp)
 set(CUDA_KERNELS csrc/attention/cuda.cu csrc/common/cuda_device.cu csrc/descend/cuda.cu
   csrc/omp/cuda.cu csrc/semi_nmf/cuda.cu csrc/unit_rows/cuda.cu)
 

@@ -9,6 +9,7 @@
 
 #include "attention/attention.h"
 #include "descend/descend.h"
+#include "gelu/gelu.h"
 #include "omp/omp.h"
 #include "semi_nmf/semi_nmf.h"
 #include "unit_rows/unit_rows.h"
@@ -150,6 +151,12 @@ void bind_cpu(py::module_& module) {
       "cpu_unit_rows",
       [](const UnitRowsProblem& problem, Isa isa, int threads) {
         return UNGHOST_KERNEL_FOR(isa, unit_rows)(problem, threads);
+      },
+      WithoutGil());
+  module.def(
+      "cpu_tanh_gelu",
+      [](Address values, int64_t count, Isa isa, int threads) {
+        UNGHOST_KERNEL_FOR(isa, tanh_gelu)(at<float>(values), count, threads);
       },
       WithoutGil());
   module.def(

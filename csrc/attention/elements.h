@@ -8,7 +8,6 @@
 
 namespace unghost::UNGHOST_ISA {
 
-typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 constexpr uint32_t kSignBit = 0x80000000u;

@@ -25,6 +25,7 @@ constexpr int kLanes = 4;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));  // what comparing Vecs gives
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 inline Vec splat(float x) { return x - Vec{}; }
 
@@ -98,6 +99,20 @@ inline Vec square_root(Vec v) {
   for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
   return v;
 #endif
+}
+
+// 2^x for x <= 0, within 3e-7 of its value. Below 2^-100 it is 0, which keeps out slow denormals.
+inline Vec exp2_of_negative(Vec x) {
+  const Vec shifted = x + (0x1.8p23f + 127);  // rounds x, and leaves 2^x's exponent in the low bits
+  const Vec fraction = x - (shifted - (0x1.8p23f + 127));
+  Vec series = splat(1.54035304e-4f);  // ln(2)^n / n!, from n = 6 down
+  series = multiply_add(series, fraction, splat(1.33335581e-3f));
+  series = multiply_add(series, fraction, splat(9.61812911e-3f));
+  series = multiply_add(series, fraction, splat(5.55041087e-2f));
+  series = multiply_add(series, fraction, splat(2.40226507e-1f));
+  series = multiply_add(series, fraction, splat(6.93147181e-1f));
+  series = multiply_add(series, fraction, splat(1));
+  return select(x < -100.f, Vec{}, series * (Vec)((Bits)shifted << 23));
 }
 
 // Bit i is set if lane i is at least `floor`.

@@ -1,6 +1,7 @@
 """Every method on every adapter, against plain autograd through the library's own forward pass."""
 
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from sklearn.linear_model import orthogonal_mp
 
 import unghost
 from support.slow_methods import Slow, library_text_embeddings
-from support.tiny_models import BUILDERS, photo, pixels
+from support.tiny_models import BUILDERS, open_clip_model, photo, pixels, timm_config
 from unghost.dictionary import default_vocabulary
 from unghost.models.vit import trace
 
@@ -101,3 +102,13 @@ def test_many_prompts_through_the_poolers_jacobian(tiny, slow, kind, method):
     options = {"method": method, "osp": False, "scale": "raw"}
     _, result = case.explainer.explain_many([photo(1), photo()], crowd, **options)
     assert_same_maps(result.grids[: len(PROMPTS)], expected)
+
+
+def test_the_jacobian_of_a_pooler_with_a_projection():
+    model, processor = open_clip_model(timm_config(projection="linear"))
+    case = SimpleNamespace(model=model, processor=processor)
+    explainer = unghost.Explainer.from_model(model, processor)
+    reference = Slow(model, pixels(explainer, photo(), (32, 32)), (4, 4))
+    options = {"method": "legrad", "osp": False, "scale": "raw"}
+    result = explainer.explain(photo(), [*PROMPTS, *default_vocabulary()[:40]], **options)
+    assert_same_maps(result.grids[:3], [reference.legrad(q, False) for q in embed(case, PROMPTS)])

@@ -1,6 +1,7 @@
 """From arrays, Pillow's modes and deep TIFFs to the 8-bit sRGB that a viewer would show."""
 
 import io
+from functools import lru_cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -179,20 +180,22 @@ def _apply_profile(image: Image.Image, profile: bytes | None, name: str) -> Imag
     from PIL import ImageCms
 
     try:
-        source = (
-            ImageCms.createProfile("LAB")
-            if image.mode == "LAB"
-            else ImageCms.ImageCmsProfile(io.BytesIO(profile or b""))
-        )
-        transform = ImageCms.buildTransform(
-            source, ImageCms.createProfile("sRGB"), image.mode, "RGB"
-        )
-        return transform.apply(image)
+        return _transform(profile, image.mode).apply(image)
     except (ImageCms.PyCMSError, ImportError, OSError, TypeError):
         # Converting a photo to grey often leaves its RGB profile behind, which is harmless.
         if image.mode != "L":
             warn(f"{name} has a colour profile that cannot be applied; it is read as sRGB.")
         return image
+
+
+@lru_cache(32)  # making one takes longer than decoding a photo, and a dataset has few profiles
+def _transform(profile: bytes | None, mode: str) -> Any:
+    from PIL import ImageCms
+
+    lab, srgb = ImageCms.createProfile("LAB"), ImageCms.createProfile("sRGB")
+    source = lab if mode == "LAB" else ImageCms.ImageCmsProfile(io.BytesIO(profile or b""))
+    # Without LittleCMS's memory of the last pixel, threads can share it.
+    return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
 
 
 def deep_page(stream: BinaryIO) -> Any | None:

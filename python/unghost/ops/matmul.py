@@ -41,17 +41,14 @@ def aligned(tensor: Tensor) -> Tensor:
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 32, 256 * 256
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`, up to rounding."""
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """As `F.linear`, up to rounding. The result may be put in `out`, which is contiguous."""
     if _suits(input, weight, bias):
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
-    return F.linear(input, weight, bias)
-
-
-def linear_into(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `linear`. The result lies in `out`, unless its back end cannot put it there."""
-    if bias is None or _suits(input, weight, bias):
-        return linear(input, weight, bias)
+    if out is None or bias is None:
+        return F.linear(input, weight, bias)
     torch.addmm(bias, input.flatten(0, -2), weight.T, out=out.flatten(0, -2))
     return out
 

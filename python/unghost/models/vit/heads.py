@@ -211,8 +211,8 @@ class _PooledReadout:
     def attention_gradients(
         self, trace: "Trace", layer: int, queries: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        gradient = self._attention_gradient(self._mixed_gradient(queries))
-        yield self._attention[:, None, :, None], gradient[:, :, :, None]
+        for mixed in trace.chunks(self._mixed_gradient(queries), rows=1):
+            yield self._attention[:, None, :, None], self._attention_gradient(mixed)[:, :, :, None]
 
     def _attention_gradient(self, mixed: Tensor) -> Tensor:
         return torch.einsum("vqhd,vhnd->vqhn", mixed, self._values)
@@ -220,12 +220,12 @@ class _PooledReadout:
     def _mixed_gradient(self, queries: Tensor) -> Tensor:
         """At the attention's weighted values: [views, queries, heads, head width]."""
         head = self._head
-        grad = _cosine_gradient(head.projections, self.embedding, queries)
         hidden, width = head.mlp.up.weight.shape
         # Many queries cost less through the whole Jacobian than each through the MLP.
         if 2 * hidden * queries.shape[1] > width * (hidden + width):
-            grad = grad @ self._jacobian
+            grad = queries @ self._jacobian
         else:
+            grad = _cosine_gradient(head.projections, self.embedding, queries)
             grad = head.out.pull_back(self._through_mlp(grad))
         return grad.unflatten(-1, (head.heads, -1))
 
@@ -239,7 +239,13 @@ class _PooledReadout:
 
     @cached_property
     def _jacobian(self) -> Tensor:
-        return self._head.jacobian(self._pooled)
+        """Of the unit embedding, by the attention's weighted values."""
+        jacobian = self._head.jacobian(self._pooled)
+        for projection in self._head.projections:
+            jacobian = projection.jacobian(jacobian) @ jacobian
+        length = self.embedding.norm(dim=-1)[:, None, None]
+        direction = self.embedding[:, None] / length
+        return jacobian.addcmul_(direction.mT, direction @ jacobian, value=-1).div_(length)
 
 
 def _project(projections: tuple[Linear, ...], x: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ autograd, so that one forward pass serves any number of queries, in any grad mod
 computes in the dtype of its input.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,13 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
-from unghost.ops.matmul import linear, linear_into
+from unghost.ops.gelu import tanh_gelu_
+from unghost.ops.matmul import linear
 
 PullBack = Callable[[Tensor], Tensor]
 """Takes gradients at a layer's output to those at its input: [views, queries, ...]."""
-
-_GELU_SCALE = torch.tensor(math.sqrt(8 / math.pi), dtype=torch.float32, device="cpu")
-_GELU_CUBIC = 0.044715 * math.sqrt(8 / math.pi)
 
 
 @dataclass(frozen=True)
@@ -117,12 +114,11 @@ class ResidualMlp:
     def __call__(
         self, x: Tensor, precision: torch.dtype | None = None, scratch: Tensor | None = None
     ) -> Tensor:
-        """`scratch` is [2, ..., hidden]. A CPU is slow to map that much fresh memory each time."""
+        """`scratch` is for the hidden layer: a CPU is slow to map that much fresh memory."""
         normed = self.norm(x).to(precision or x.dtype)
-        if scratch is None:
-            return _residual(x, self.down(self._activate(self.up(normed))))
-        hidden = linear_into(scratch[0], normed, *self.up.like(normed))
-        return _residual(x, self.down(self._activate(hidden, scratch[1])))
+        hidden = linear(normed, *self.up.like(normed), out=scratch)
+        activate = tanh_gelu_ if _is_tanh_gelu(self.activation) else self.activation
+        return _residual(x, self.down(activate(hidden)))
 
     def linearise(self, x: Tensor) -> PullBack:
         slope, through_norm = self.slope(x)[:, None], self.norm.linearise(x)
@@ -137,13 +133,6 @@ class ResidualMlp:
         point = self.up(self.norm(x)).detach().requires_grad_()
         with torch.enable_grad():
             return torch.autograd.grad(self.activation(point.clone()).sum(), point)[0]
-
-    def _activate(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        if not (hidden.is_cpu and hidden.dtype is torch.float32 and _is_tanh_gelu(self.activation)):
-            return self.activation(hidden)
-        # The same function as x sigmoid(2u), since torch's tanh takes twice as long on a CPU.
-        gate = torch.addcmul(_GELU_SCALE, hidden, hidden, value=_GELU_CUBIC, out=out)
-        return gate.mul_(hidden).sigmoid_().mul_(hidden)
 
 
 def _is_tanh_gelu(activation: object) -> bool:
@@ -166,7 +155,9 @@ class MlpJacobian:
         """[views, width, width], at the MLP's inputs x [views, width]."""
         standard, inverse_std = self._mlp.norm.standardise(x)
         slope = self._mlp.slope(x) * inverse_std
-        jacobian = linear(self._down * slope[:, None], self._before_up.T).add_(self._before)
+        # View by view: each product is large enough, and its operand stays in cache.
+        jacobian = torch.stack([linear(self._down * each, self._before_up.T) for each in slope])
+        jacobian += self._before
         # The norm takes out any change along its own output.
         left, right = (slope * (standard @ self._up.T)) @ self._down.T, standard @ self._before
         return jacobian.addcmul_(left[:, :, None], right[:, None], value=-1 / x.shape[-1])

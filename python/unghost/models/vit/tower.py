@@ -76,7 +76,7 @@ class ForwardPass:
     def __call__(self, pixels: Tensor, keep: int) -> list[Tensor]:
         """The last `keep` of: the first block's input, then each block's output."""
         states = deque([self._tokens(pixels)], keep)
-        shape = (2, *states[-1].shape[:2], len(self._tower.blocks[-1].mlp.up.weight))
+        shape = (*states[-1].shape[:2], len(self._tower.blocks[-1].mlp.up.weight))
         scratch = states[-1].new_empty(shape, dtype=self._precision) if pixels.is_cpu else None
         for block in self._tower.blocks:
             fits = len(block.mlp.up.weight) == shape[-1]  # a pruned model's blocks may differ
