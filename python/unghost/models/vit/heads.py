@@ -223,7 +223,7 @@ class _PooledReadout:
         hidden, width = head.mlp.up.weight.shape
         # Many queries cost less through the whole Jacobian than each through the MLP.
         if 2 * hidden * queries.shape[1] > width * (hidden + width):
-            grad = queries @ self._jacobian
+            grad = (self._jacobian @ queries.squeeze(0).mT).mT  # one product, if they are shared
         else:
             grad = _cosine_gradient(head.projections, self.embedding, queries)
             grad = head.out.pull_back(self._through_mlp(grad))
@@ -239,13 +239,14 @@ class _PooledReadout:
 
     @cached_property
     def _jacobian(self) -> Tensor:
-        """Of the unit embedding, by the attention's weighted values."""
+        """Of the unit embedding by the attention's weighted values, transposed."""
         jacobian = self._head.jacobian(self._pooled)
         for projection in self._head.projections:
             jacobian = projection.jacobian(jacobian) @ jacobian
         length = self.embedding.norm(dim=-1)[:, None, None]
         direction = self.embedding[:, None] / length
-        return jacobian.addcmul_(direction.mT, direction @ jacobian, value=-1).div_(length)
+        jacobian.addcmul_(direction.mT, direction @ jacobian, value=-1).div_(length)
+        return jacobian.mT.contiguous()
 
 
 def _project(projections: tuple[Linear, ...], x: Tensor) -> Tensor:
