@@ -166,7 +166,7 @@ class DualEncoder(ImageModel):
         if needs is Capability.DENSE_FEATURES:
             return Footprint(forward, method=4 * tokens * (2 * hidden + 3 * width), prompt=0)
         method = 4 * tokens * (layers + 1) * (hidden + 4 * width + heads * tokens)
-        return Footprint(forward, method, prompt=4 * 2 * (heads * tokens + hidden))
+        return Footprint(forward, method, prompt=4 * 2 * (hidden + width))
 
     def embed_images(self, images: Sequence[Image.Image]) -> Tensor:
         """The model's own unit embeddings, at its trained size: float32 on the CPU."""

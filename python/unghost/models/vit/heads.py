@@ -239,14 +239,11 @@ class _PooledReadout:
 
     @cached_property
     def _jacobian(self) -> Tensor:
-        """Of the unit embedding by the attention's weighted values, transposed."""
+        """Of the unit embedding: [views, the attention's weighted values, embedding]."""
         jacobian = self._head.jacobian(self._pooled)
         for projection in self._head.projections:
-            jacobian = projection.jacobian(jacobian) @ jacobian
-        length = self.embedding.norm(dim=-1)[:, None, None]
-        direction = self.embedding[:, None] / length
-        jacobian.addcmul_(direction.mT, direction @ jacobian, value=-1).div_(length)
-        return jacobian.mT.contiguous()
+            jacobian = jacobian @ projection.jacobian(jacobian).T
+        return _cosine_gradient((), self.embedding, jacobian)  # which is a symmetric map
 
 
 def _project(projections: tuple[Linear, ...], x: Tensor) -> Tensor:

@@ -121,16 +121,16 @@ class ResidualMlp:
         return _residual(x, self.down(activate(hidden)))
 
     def linearise(self, x: Tensor) -> PullBack:
-        slope, through_norm = self.slope(x)[:, None], self.norm.linearise(x)
+        slope, through_norm = self.slope(self.up(self.norm(x)))[:, None], self.norm.linearise(x)
 
         def pull_back(grad: Tensor) -> Tensor:
             return through_norm(self.up.pull_back(self.down.pull_back(grad) * slope)).add_(grad)
 
         return pull_back
 
-    def slope(self, x: Tensor) -> Tensor:
+    def slope(self, hidden: Tensor) -> Tensor:
         """Of the activation."""
-        point = self.up(self.norm(x)).detach().requires_grad_()
+        point = hidden.detach().requires_grad_()
         with torch.enable_grad():
             return torch.autograd.grad(self.activation(point.clone()).sum(), point)[0]
 
@@ -146,21 +146,24 @@ class MlpJacobian:
     """Of a `ResidualMlp` after a linear layer, with all that no view changes multiplied out."""
 
     def __init__(self, before: Linear, mlp: ResidualMlp, like: Tensor) -> None:
-        self._mlp, self._before, self._down = mlp, before.jacobian(like), mlp.down.jacobian(like)
+        self._mlp, self._down = mlp, mlp.down.jacobian(like)
+        self._before = before.jacobian(like).T.contiguous()
         up = mlp.up.jacobian(like) * mlp.norm.like(like)[0]
         self._up = up - up.mean(-1, keepdim=True)  # with the norm's gain and its centring
-        self._before_up = before.pull_back(self._up)
+        self._bias = mlp.up(mlp.norm(like.new_zeros(up.shape[1])))
+        self._before_up = before.pull_back(self._up).T.contiguous()
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[views, width, width], at the MLP's inputs x [views, width]."""
+        """[views, inputs, outputs], at the MLP's own inputs x [views, width]."""
         standard, inverse_std = self._mlp.norm.standardise(x)
-        slope = self._mlp.slope(x) * inverse_std
+        along = standard @ self._up.T
+        slope = self._mlp.slope(along + self._bias) * inverse_std
         # View by view: each product is large enough, and its operand stays in cache.
-        jacobian = torch.stack([linear(self._down * each, self._before_up.T) for each in slope])
+        jacobian = torch.stack([linear(self._before_up, self._down * each) for each in slope])
         jacobian += self._before
         # The norm takes out any change along its own output.
-        left, right = (slope * (standard @ self._up.T)) @ self._down.T, standard @ self._before
-        return jacobian.addcmul_(left[:, :, None], right[:, None], value=-1 / x.shape[-1])
+        inputs, outputs = standard @ self._before.T, (slope * along) @ self._down.T
+        return jacobian.addcmul_(inputs[:, :, None], outputs[:, None], value=-1 / x.shape[-1])
 
 
 @dataclass(frozen=True)
