@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import unghost
-from support import pickling_crew
+from support import pickling_pool
 from support.scripted_lvlm import (
     NAMES,
     PAIRS,
@@ -31,7 +31,7 @@ from unghost.models.lvlm import load_lvlm, loading
 
 DISCOVER = ("discover", "images", "--model", "scripted", "--out", "out")
 HOSTILE = ("=cmd|x", "../../<script>b", r"$\nope{$ *c*")
-any_cluster = pickling_crew.any_cluster
+any_cluster = pickling_pool.any_cluster
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from support import pickling_crew
+from support import pickling_pool
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
 from unghost import UnghostError, concepts
 from unghost.concepts.work import FILE, Work
 
-any_cluster = pickling_crew.any_cluster
+any_cluster = pickling_pool.any_cluster
 
 
 def stored(folder):
@@ -44,6 +44,6 @@ def test_a_job_that_loses_a_node_equals_one_without_ray(scenes, any_cluster, tmp
 def test_a_worker_with_other_weights_is_refused(monkeypatch):
     model = ScriptedLVLM("the driver's")
     model.reload = partial(lambda device: ScriptedLVLM("model"), device=None)
-    cluster = pickling_crew.NoCluster(monkeypatch)
+    cluster = pickling_pool.NoCluster(monkeypatch)
     with pytest.raises(UnghostError, match="A worker's model has other weights"):
         concepts.discover([scene(0)], model, concepts=NAMES, ray=cluster.address)

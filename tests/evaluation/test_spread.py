@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from support import pickling_crew
+from support import pickling_pool
 from support.slow_metrics import InMemory, samples_of
 from support.tiny_datasets import write_coco
 from unghost import UnghostError
@@ -13,7 +13,7 @@ from unghost.data.datasets import Skipped
 from unghost.evaluation import arms, evaluate
 from unghost.evaluation.spool import Spool
 
-any_cluster = pickling_crew.any_cluster
+any_cluster = pickling_pool.any_cluster
 
 
 def leaves(content):
