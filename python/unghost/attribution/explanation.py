@@ -14,6 +14,7 @@ from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import Projection, Removed
 from unghost.attribution.plan import Maps, Scores
+from unghost.attribution.presence import SEEN
 from unghost.attribution.settings import Settings
 
 MAX_MAP_VALUES = 2**31  # 8 GiB of float32
@@ -42,6 +43,7 @@ class Explanation:
     projection: Projection | None
     scores: Scores | None
     _described: dict[str, Any]
+    _words: Sequence[str]
 
     @property
     def presence(self) -> Tensor:
@@ -49,6 +51,18 @@ class Explanation:
         if self.scores is None:
             raise UnghostError("DAAM says where, not whether: for presence, use CLIP or SigLIP.")
         return self.scores.presence
+
+    @property
+    def seen(self) -> Tensor:
+        """[prompts] bool: whether `presence` is at least one half."""
+        return self.presence >= SEEN
+
+    @property
+    def rivals(self) -> list[str | None]:
+        """Per prompt that is not seen, the look-alike that the model sees there; else `None`."""
+        if self.scores is None:
+            raise UnghostError("DAAM says where, not whether: for rivals, use CLIP or SigLIP.")
+        return [None if i < 0 else self._words[i] for i in self.scores.rival.tolist()]
 
     @property
     def similarity(self) -> Tensor:
@@ -134,4 +148,5 @@ def explanations(images: Sequence[Image.Image], maps: Maps) -> Iterator[Explanat
             plan.projection,
             maps.scores and Scores(*(each[i].clone() for each in maps.scores)),
             plan.describe(),
+            plan.words,
         )

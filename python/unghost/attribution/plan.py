@@ -18,7 +18,7 @@ from torch import Tensor
 from unghost._utils.errors import UnghostError
 from unghost.attribution.methods import Method
 from unghost.attribution.osp import Projection
-from unghost.attribution.presence import PRESENCES
+from unghost.attribution.presence import PRESENCES, SEEN
 from unghost.attribution.settings import Settings
 from unghost.attribution.views import Activations, Layout, ViewEncoder
 from unghost.data.labels import check_prompt
@@ -41,6 +41,7 @@ class Scores(NamedTuple):
     evidence: Tensor  # ranks as presence does, but does not saturate
     presence: Tensor
     similarity: Tensor
+    rival: Tensor  # an index into the plan's `words`, or -1
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Maps:
 
 class Plan(ABC):
     projection: Projection | None = None  # where OSP has one list of words for each prompt
+    words: Sequence[str] = ()  # all that the prompts are compared with
 
     def __init__(
         self, model: ImageModel, prompts: list[str], settings: Settings, method: Method, layers: int
@@ -102,13 +104,14 @@ class Plan(ABC):
                 raw[image].zero_()
             if not scores:
                 return Maps(raw, None, finite, self)
-            evidence, similarity = scores
+            evidence, similarity, rival = scores
             presence = PRESENCES[self.settings.presence](evidence)
-            return Maps(raw, Scores(evidence, presence, similarity), finite, self)
+            rival = rival.long().masked_fill_(presence >= SEEN, -1)
+            return Maps(raw, Scores(evidence, presence, similarity, rival), finite, self)
 
     @abstractmethod
     def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
-        """Raw maps and then, if the model has them, evidence and similarity."""
+        """Raw maps and then, if the model has them, evidence, similarity and rivals."""
 
     @property
     def bears_half(self) -> bool:

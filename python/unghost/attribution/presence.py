@@ -14,6 +14,7 @@ from unghost.attribution.grids import smooth
 from unghost.attribution.views import Layout
 from unghost.models.base import DenseFeatures, memoised
 
+SEEN = 0.5  # the least presence that counts as seen
 REGION_SIGMA = 0.7  # cells; there is a region for every 2 x 2 of them
 
 

@@ -48,7 +48,7 @@ class EmbeddingPlan(Plan):
             self.targets = space.embed([readable(prompt) for prompt in prompts])
             self.projection = project(space, prompts, self.targets, osp) if osp else None
             self.queries = self.projection.queries if self.projection else self.targets
-            self._vocabulary = space.vocabulary
+            self._vocabulary, self.words = space.vocabulary, default_vocabulary()
         self._placed: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
 
     def for_vectors(self, names: Sequence[str], vectors: Tensor) -> "EmbeddingPlan":
@@ -73,10 +73,12 @@ class EmbeddingPlan(Plan):
         targets, queries, vocabulary = self._like(embeddings)
         index = _index(rows, len(layout.boxes), embeddings.device)
         targets, queries = targets[index], queries[index]
+        best = (embeddings @ vocabulary.T).argmax(1, keepdim=True)
         return [
             layout.merge(self.method.compute(features, queries, self.layers)),
             PRESENCES[self.settings.presence].evidence(features, layout, targets, vocabulary),
             (targets[:: len(layout.boxes)] @ embeddings[:, :, None])[..., 0],
+            best.expand(-1, targets.shape[1]),
         ]
 
     def _like(self, other: Tensor) -> list[Tensor]:
