@@ -58,6 +58,12 @@ class EmbeddingPlan(Plan):
         plan.projection, plan._placed = None, {}
         return plan
 
+    def with_queries(self, queries: Tensor) -> "EmbeddingPlan":
+        """The same prompts, presence and settings, with other unit queries."""
+        plan = copy.copy(self)
+        plan.queries, plan._placed = queries, {}
+        return plan
+
     def describe(self) -> dict[str, Any]:
         described = super().describe()
         if self.projection:
