@@ -11,10 +11,13 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from unghost._utils.errors import UnghostError
+
+_LONGEST_STEM_BYTES = 200
 
 
 def make_folder(folder: str | os.PathLike[str]) -> Path:
@@ -26,6 +29,14 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
             f"Cannot make the folder {path} ({error.strerror}): choose another."
         ) from error
     return path
+
+
+def free_paths(folder: Path, stem: str, suffixes: Mapping[str, str]) -> dict[str, Path]:
+    """A path for each kind of file, all under the first of stem, stem-2, ... that is not taken."""
+    stem = stem.encode(errors="replace")[:_LONGEST_STEM_BYTES].decode(errors="ignore")
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    candidates = ({kind: folder / (n + end) for kind, end in suffixes.items()} for n in names)
+    return next(paths for paths in candidates if not any(p.exists() for p in paths.values()))
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:

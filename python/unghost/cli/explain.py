@@ -1,15 +1,13 @@
 """`unghost explain` and `unghost demo`."""
 
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Option
 
-from unghost._utils.errors import UnghostError
 from unghost._utils.storage import make_folder
+from unghost.cli.image_job import ImageJob, Loaded
 from unghost.cli.options import (
     METHOD_HELP,
     ImageRootFlag,
@@ -20,11 +18,10 @@ from unghost.cli.options import (
     SourceArgument,
     with_flag_groups,
 )
-from unghost.cli.printing import note, print_json, print_line, print_table
+from unghost.cli.printing import print_line, print_table
 
 if TYPE_CHECKING:
     from unghost.attribution.presets import Options
-    from unghost.data.sources import NamedImage
 
 OutFlag = Annotated[Path, Option(help="The folder to write to. Nothing in it is overwritten.")]
 _DEMO_PROMPTS = ["helmet", "space shuttle", "dog"]
@@ -43,15 +40,8 @@ def explain(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw where a model sees each prompt in each image."""
-    from unghost.data.sources import open_images
-
     given, options = prompts.given() or [], maps.options(method, osp)
-    listed = open_images(source, image_root=images)
-    for each in listed.skipped:
-        note(f"error: Skipped {each.item}: {each.reason}")
-    _run(listed, given, options, model, out, as_json)
-    if listed.skipped:
-        raise typer.Exit(2)
+    _run(ImageJob.open(source, images, as_json), given, options, model, out)
 
 
 @with_flag_groups
@@ -63,44 +53,27 @@ def demo(model: ModelFlags, out: OutFlag = Path("unghost-demo"), as_json: JsonFl
     from unghost.data.sources import NamedImage
 
     photo = NamedImage("astronaut", partial(load_image, skimage.data.astronaut()))
-    _run([photo], _DEMO_PROMPTS, {}, model, out, as_json)
+    _run(ImageJob([photo], as_json), _DEMO_PROMPTS, {}, model, out)
 
 
 def _run(
-    images: Iterable["NamedImage"],
-    shared: list[str],
-    options: "Options",
-    model: ModelFlags,
-    out: Path,
-    as_json: bool,
+    job: ImageJob, shared: list[str], options: "Options", model: ModelFlags, out: Path
 ) -> None:
     from unghost.attribution.explanation import check_map_size
     from unghost.attribution.plan import as_prompts
     from unghost.report.explanation_files import figure_columns, write_explanation
 
-    explainer, summaries, failed = None, [], False
-    for named in images:
-        prompts = shared + [own for own in named.prompts if own not in shared]
-        if not prompts:
-            raise UnghostError("There are no prompts: give -p cat, or --prompts-file FILE.")
-        try:
-            image = named.load()
-            check_map_size(len(as_prompts(prompts)), image)
-        except UnghostError as error:
-            note(f"error: {error}")
-            failed = True
-            continue
+    def check(loaded: Loaded) -> None:
+        check_map_size(len(as_prompts(loaded.prompts)), loaded.image)
+
+    explainer = None
+    for name, image, prompts in job.read(shared, check):
         folder = make_folder(out)
         explainer = explainer or model.load()  # only once there is something to explain
         variants = figure_columns(explainer.settings(options))
         columns = explainer.explain_variants(image, prompts, variants)
-        summaries.append(write_explanation(columns, named.name, folder))
-        if not as_json:
-            _print_summary(summaries[-1])
-    if as_json:
-        print_json(summaries)
-    if failed:
-        raise typer.Exit(2)
+        job.report(write_explanation(columns, name, folder), _print_summary)
+    job.finish()
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

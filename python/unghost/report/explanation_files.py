@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unghost._utils.storage import replacing, write_atomically, write_json
+from unghost._utils.storage import free_paths, replacing, write_atomically, write_json
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.figure import draw_png
 from unghost.attribution.settings import Settings
 
 FORMAT_VERSION = 1
 _SUFFIXES = {"figure": ".png", "arrays": ".npz", "json": ".json"}
-_LONGEST_STEM_BYTES = 200
 
 
 def figure_columns(settings: Settings) -> list[Settings]:
@@ -36,7 +34,7 @@ def write_explanation(
     columns: Sequence[Explanation], image_name: str, folder: Path
 ) -> dict[str, Any]:
     """Write the files under a name that is not yet taken, and return the JSON."""
-    paths = _free_paths(folder, Path(image_name).stem)
+    paths = free_paths(folder, Path(image_name).stem, _SUFFIXES)
     result = columns[-1]
     presence: dict[str, Any] = {} if result.scores is None else {"presence": result.presence}
     with replacing(paths["arrays"]) as partial, partial.open("wb") as stream:
@@ -59,10 +57,3 @@ def write_explanation(
     }
     write_json(paths["json"], summary)
     return summary
-
-
-def _free_paths(folder: Path, stem: str) -> dict[str, Path]:
-    stem = stem.encode(errors="replace")[:_LONGEST_STEM_BYTES].decode(errors="ignore")
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    candidates = ({kind: folder / (n + end) for kind, end in _SUFFIXES.items()} for n in names)
-    return next(paths for paths in candidates if not any(p.exists() for p in paths.values()))

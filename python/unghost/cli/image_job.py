@@ -1,0 +1,67 @@
+"""The loop of the commands that write files for each image of a source."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import typer
+
+from unghost._utils.errors import UnghostError
+from unghost.cli.printing import note, print_json
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from unghost.data.sources import NamedImage
+
+
+class Loaded(NamedTuple):
+    name: str
+    image: "Image.Image"
+    prompts: list[str]
+
+
+class ImageJob:
+    """A bad image is reported and passed over, and makes the exit status 2 at the end."""
+
+    def __init__(self, images: Iterable["NamedImage"], as_json: bool) -> None:
+        self._images, self._as_json, self._failed = images, as_json, False
+        self._summaries: list[dict[str, Any]] = []
+
+    @classmethod
+    def open(cls, source: list[str], image_root: str | None, as_json: bool) -> "ImageJob":
+        from unghost.data.sources import open_images
+
+        listed = open_images(source, image_root=image_root)
+        job = cls(listed, as_json)
+        for each in listed.skipped:
+            job._fail(f"Skipped {each.item}: {each.reason}")
+        return job
+
+    def read(self, shared: list[str], check: Callable[[Loaded], object]) -> Iterator[Loaded]:
+        """Each image that loads and passes `check`, with the shared prompts and then its own."""
+        for named in self._images:
+            prompts = shared + [own for own in named.prompts if own not in shared]
+            if not prompts:
+                raise UnghostError("There are no prompts: give -p cat, or --prompts-file FILE.")
+            try:
+                check(loaded := Loaded(named.name, named.load(), prompts))
+            except UnghostError as error:
+                self._fail(str(error))
+                continue
+            yield loaded
+
+    def report(self, summary: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
+        if self._as_json:
+            self._summaries.append(summary)
+        else:
+            show(summary)
+
+    def finish(self) -> None:
+        if self._as_json:
+            print_json(self._summaries)
+        if self._failed:
+            raise typer.Exit(2)
+
+    def _fail(self, message: str) -> None:
+        note(f"error: {message}")
+        self._failed = True
