@@ -165,14 +165,14 @@ class Storage:
             return bytes(stream.read())
 
     def read_record(self, name: str, format: str, version: int, what: str) -> dict[str, Any]:
-        """A JSON file of ours, if it has this format and version. `what` names it in errors."""
+        """A JSON file of ours, in this format and at most this version. `what` names it."""
         try:
             content = json.loads(self.read(name))
         except (json.JSONDecodeError, UnicodeDecodeError):
             content = None
         if not isinstance(content, dict) or content.get("format") != format:
             raise UnghostError(f"{self}/{name} is not {what}: restore it from a copy.")
-        if (found := content.get("format_version")) != version:
+        if (found := content.get("format_version")) not in range(1, version + 1):
             raise UnghostError(f"{self} has format version {found}: upgrade unghost to read it.")
         return content
 
