@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 
 from support.browser import chromium_page
 from unghost import OSP
+from unghost.attribution.explanation import verdict
 
 PATIENCE = 60_000
 # Each would move the page, or stop Gradio from starting, if it were read.
@@ -91,6 +92,7 @@ def test_the_controls(page, tiny):
     result = tiny("transformers-siglip").explainer.explain(skimage.data.astronaut(), "cat", osp=osp)
     expect(page.locator(".ug-chip > span")).to_have_text([word for word, _ in result.removed[0]])
     expect(page.locator(".ug-presence b")).to_have_text(f"{result.presence[0]:.2f}")
+    expect(page.locator(".ug-verdict")).to_have_text(verdict(result.seen[0], result.rivals[0]))
     expect(page.locator(".ug-panel figcaption")).to_have_text(
         ["DenseCAM plain", "DenseCAM with OSP", "GradCAM plain", "GradCAM with OSP"]
     )

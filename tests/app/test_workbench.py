@@ -1,5 +1,6 @@
 """The app's logic, without a page."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 
 from support.tiny_diffusion import BUILDERS
+from support.verdicts import VERDICTS, impose_verdicts
 from unghost import OSP, Explainer, UnghostError
 from unghost.app import markup
 from unghost.app.controls import Controls, entries
@@ -43,16 +45,29 @@ def assert_close(actual, expected):
 def test_maps_are_those_of_explain(bench, explainer, scale, words, cosine):
     image = picture(0, (600, 700, 3))  # larger than the preview
     controls = Controls(("cat", "sheep"), tuple(bench.methods), scale, words or (), 3, cosine)
-    comparison = bench.compare(bench.open(image), controls)
-    assert len(comparison.pairs) == 6
+    findings = bench.compare(bench.open(image), controls)
+    assert len(findings.pairs) == 6
     osp = OSP(words, max_atoms=3, max_cosine=cosine)
-    for pair in comparison.pairs:
+    for pair in findings.pairs:
         for grids, choice in ((pair.plain, False), (pair.with_osp, osp)):
             options = {"method": pair.method, "osp": choice, "scale": scale}
             assert_close(grids, explainer.explain(image, controls.prompts, **options).grids)
     first = explainer.explain(image, controls.prompts, osp=osp)
-    assert_close(comparison.presence, first.presence)
-    assert comparison.projection.removed == first.removed
+    assert_close(findings.presence, first.presence)
+    assert findings.projection.removed == first.removed
+
+
+def test_cards_give_verdicts_and_only_the_users_own_distractors(bench, monkeypatch):
+    impose_verdicts(monkeypatch)
+    photo, controls = bench.open(picture(0)), replace(CONTROLS, prompts=tuple(VERDICTS))
+    findings = bench.compare(photo, controls)
+    html = markup.results(photo, findings)
+    said = re.findall('ug-verdict">(.*?)<', html)
+    assert said == ["seen", "not seen; the model prefers dog", "not seen"]
+    assert "OSP removed" not in html
+    assert "&lt;i&gt;" in markup.results(photo, replace(findings, verdicts=["<i>"] * 3))
+    own = bench.compare(photo, replace(controls, distractors=("sofa",)))
+    assert markup.results(photo, own).count("<span>sofa</span>") == 3
 
 
 def test_a_photo_is_encoded_once(bench, encoded):
@@ -97,9 +112,9 @@ def test_tabs_get_their_own_maps_and_warnings(bench, explainer):
 
 def test_a_flat_image_draws_on_the_raw_scale(bench):
     photo = bench.open(Image.new("RGB", (2000, 1), "red"))
-    comparison = bench.compare(photo, replace(CONTROLS, scale="raw"))
-    assert not comparison.pairs[0].plain.any()
-    assert "LeGrad: 0 to 1." in markup.results(photo, comparison)
+    findings = bench.compare(photo, replace(CONTROLS, scale="raw"))
+    assert not findings.pairs[0].plain.any()
+    assert "LeGrad: 0 to 1." in markup.results(photo, findings)
 
 
 def test_stable_diffusion(tmp_path, monkeypatch):
@@ -112,10 +127,10 @@ def test_stable_diffusion(tmp_path, monkeypatch):
     assert (bench.methods, bench.scales) == (["daam"], ["minmax", "raw"])
     photo, controls = bench.open(picture(0)), Controls(("cat",), ("daam",), "minmax")
     bench.compare(photo, replace(controls, prompts=("sofa",), scale="raw"))
-    comparison = bench.compare(photo, replace(controls, distractors=("dog", "sofa")))
+    findings = bench.compare(photo, replace(controls, distractors=("dog", "sofa")))
     assert encoded == [1]
-    assert_close(comparison.pairs[0].with_osp, expected)
-    html = markup.results(photo, comparison)
+    assert_close(findings.pairs[0].with_osp, expected)
+    html = markup.results(photo, findings)
     assert html.count("<img") == 2
     assert "presence" not in html
 

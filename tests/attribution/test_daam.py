@@ -61,7 +61,7 @@ def test_the_result_covers_the_image_and_refuses_what_daam_lacks(explainer):
     result = explainer.explain(IMAGE, ["cat", "bus"], osp=OSP(WORDS))
     assert result.maps.shape == result.masks.shape == (2, 30, 44)
     assert result.grids.amax((1, 2)).tolist() == [1, 1]
-    assert result.to_dict()["prompts"][0]["presence"] is None
+    assert {result.to_dict()["prompts"][0][key] for key in ("presence", "seen", "rival")} == {None}
     assert "daam" in repr(result)
     for name in ("presence", "similarity", "removed"):
         with pytest.raises(UnghostError):

@@ -10,6 +10,7 @@ from PIL import Image
 
 import unghost
 from support.tiny_models import photo
+from support.verdicts import impose_verdicts
 
 
 @pytest.fixture
@@ -38,6 +39,19 @@ def test_files_hold_what_the_library_gives(explain, tiny):
         r[0][0] for r in expected.removed
     ]
     assert Image.open(summary["files"]["figure"]).width > 1000
+
+
+def test_the_table_gives_verdicts_and_only_the_users_own_distractors(explain, monkeypatch):
+    impose_verdicts(monkeypatch)
+    assert explain("a photo é.png", "-p", "cat", "-p", "sheep").out.splitlines()[1:4] == [
+        "prompt  presence  verdict",
+        "cat     0.50      seen",
+        "sheep   0.25      not seen; the model prefers dog",
+    ]
+    assert explain("a photo é.png", "-p", "bus", "-d", "sofa").out.splitlines()[1:3] == [
+        "prompt  presence  verdict   removed",
+        "bus     0.12      not seen  sofa",
+    ]
 
 
 def test_flags_override_a_preset_file(explain, tiny):

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._utils.text import printable
-from unghost.app.workbench import Comparison, MethodMaps, Photo
+from unghost.app.workbench import Findings, MethodMaps, Photo
 from unghost.attribution.figure import overlay
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
@@ -31,9 +31,9 @@ def photo_card(photo: Photo, name: str) -> str:
     return str(_macros().photo(_data_url(photo.preview), name, photo.size, photo.notes))
 
 
-def results(photo: Photo, comparison: Comparison) -> str:
-    columns = [_column(photo.preview, pair, comparison.controls.scale) for pair in comparison.pairs]
-    return str(_macros().results(comparison, columns, _data_url(photo.preview)))
+def results(photo: Photo, findings: Findings) -> str:
+    columns = [_column(photo.preview, pair, findings.controls.scale) for pair in findings.pairs]
+    return str(_macros().results(findings, columns, _data_url(photo.preview)))
 
 
 def _column(preview: Image.Image, pair: MethodMaps, scale: str) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _words() -> list[gr.Textbox]:
         )
         distractors = gr.Textbox(
             label="Distractors",
-            info="Words that OSP may take out of each prompt.",
+            info="What a prompt could be mistaken for. OSP takes them out.",
             placeholder="Empty: the default vocabulary",
             max_lines=4,
             min_width=280,

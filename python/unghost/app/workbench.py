@@ -16,6 +16,7 @@ from unghost._utils import checks
 from unghost._utils.errors import UnghostWarning
 from unghost.app.controls import Controls
 from unghost.attribution.explainer import Explainer
+from unghost.attribution.explanation import explanations, verdict
 from unghost.attribution.methods import SCALES
 from unghost.attribution.osp import Projection
 from unghost.attribution.plan import Maps, Plan, view_encoder
@@ -50,10 +51,11 @@ class MethodMaps:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Findings:
     controls: Controls
     pairs: list[MethodMaps]
     presence: Tensor | None  # the first method's; DAAM has none
+    verdicts: list[str]  # that presence in words, with any rival
     projection: Projection | None  # DAAM has no one list of removed words
     notes: list[str]
 
@@ -83,7 +85,7 @@ class Workbench:
         image.thumbnail(_PREVIEW)
         return Photo(key, size, image, views, notes)
 
-    def compare(self, photo: Photo, controls: Controls) -> Comparison:
+    def compare(self, photo: Photo, controls: Controls) -> Findings:
         checks.one_of(scale := controls.scale, self.scales, "scale")
         methods = checks.some_of(controls.methods, self.methods, "method")
         pairs, notes, with_osp = [], [], []
@@ -94,9 +96,11 @@ class Workbench:
                 pairs.append(MethodMaps(method, plain.scaled(scale)[0], maps.scaled(scale)[0]))
                 notes += plain_notes + osp_notes
                 with_osp.append(maps)
-        scores, projection = with_osp[0].scores, with_osp[0].plan.projection
-        presence = scores.presence[0] if scores else None
-        return Comparison(controls, pairs, presence, projection, list(dict.fromkeys(notes)))
+        (first,) = explanations([photo.preview], with_osp[0])
+        presence = first.presence if first.scores else None
+        verdicts = list(map(verdict, first.seen.tolist(), first.rivals)) if first.scores else []
+        notes = list(dict.fromkeys(notes))
+        return Findings(controls, pairs, presence, verdicts, first.projection, notes)
 
     def _column(
         self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool

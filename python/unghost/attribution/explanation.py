@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
+from unghost._utils.text import printable
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import Projection, Removed
@@ -27,6 +28,12 @@ def check_map_size(prompts: int, image: Image.Image) -> None:
             f"{values / 2**28:,.1f} GiB, over the limit of {MAX_MAP_VALUES >> 28} GiB: use fewer "
             "prompts or a smaller image, or keep to the model's resolution (.grids, unghost run)."
         )
+
+
+def verdict(seen: bool, rival: str | None) -> str:
+    """For people: "seen", "not seen", or "not seen; the model prefers dog"."""
+    said = "seen" if seen else "not seen"
+    return said if rival is None else f"{said}; the model prefers {printable(rival)}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,10 +106,13 @@ class Explanation:
         """Everything but the maps, as JSON."""
         projection = self.projection
         removed = self.removed if projection or not self.settings.osp else None
+        seen, rivals = (self.seen.tolist(), self.rivals) if self.scores else (None, None)
         prompts = [
             {
                 "prompt": prompt,
                 "presence": None if self.scores is None else float(self.scores.presence[i]),
+                "seen": seen[i] if seen else None,
+                "rival": rivals[i] if rivals else None,
                 "similarity": None if self.scores is None else float(self.scores.similarity[i]),
                 "peak": float(self.grids[i].max()),
                 "removed": [entry._asdict() for entry in removed[i]] if removed else None,
@@ -130,9 +140,11 @@ class Explanation:
     def __repr__(self) -> str:
         if self.scores is None:
             return f"Explanation({self.settings.method}, {len(self.prompts)} prompts)"
-        pairs = [f"{p!r}: {s:.2f}" for p, s in zip(self.prompts[:8], self.presence, strict=False)]
-        more = ", ..." if len(self.prompts) > len(pairs) else ""
-        return f"Explanation({self.settings.method}, presence={{{', '.join(pairs)}{more}}})"
+        verdicts = map(verdict, self.seen.tolist(), self.rivals)
+        first = zip(self.prompts[:8], self.presence, verdicts, strict=False)
+        said = [f"{prompt!r}: {score:.2f} ({why})" for prompt, score, why in first]
+        more = ", ..." if len(self.prompts) > len(said) else ""
+        return f"Explanation({self.settings.method}, presence={{{', '.join(said)}{more}}})"
 
 
 def explanations(images: Sequence[Image.Image], maps: Maps) -> Iterator[Explanation]:

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable
-from unghost.attribution.explanation import Explanation
+from unghost.attribution.explanation import Explanation, verdict
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
 
@@ -24,7 +24,7 @@ _COLOURS = colormaps["inferno"]
 _INK, _MUTED, _RULE = "#1a1a1a", "#5f6368", "#dadce0"
 _SCALE_TITLES = {"minmax": "min-max", "calibrated": "calibrated", "raw": "raw"}
 # In inches.
-_PANEL, _GAP, _LEFT, _RIGHT, _TOP, _BOTTOM = 2.2, 0.06, 1.75, 1.9, 0.5, 0.6
+_PANEL, _GAP, _LEFT, _RIGHT, _TOP, _BOTTOM = 2.2, 0.06, 2.0, 1.9, 0.5, 0.6
 _LEAST_ROW_HEIGHT = 1.45
 
 
@@ -48,9 +48,11 @@ class _Sheet:
         self._photo = ImageOps.contain(image, (512, 512)) if max(image.size) > 512 else image
         self._row_height = max(_PANEL * aspect, _LEAST_ROW_HEIGHT)
         self._rows = _shown_rows(self._main)
-        self._with_osp = self._main.projection is not None
+        osp = self._main.settings.osp
+        # What the default vocabulary gives up are unrelated words, which tell a reader nothing.
+        self._lists_removed = bool(self._main.projection and osp and osp.distractors)
         self._panels_width = (len(columns) + 1) * (_PANEL + _GAP)
-        self._width = _LEFT + self._panels_width + (_RIGHT if self._with_osp else _GAP)
+        self._width = _LEFT + self._panels_width + (_RIGHT if self._lists_removed else _GAP)
         self._height = _TOP + len(self._rows) * (self._row_height + _GAP) + _BOTTOM
         self.figure = Figure(figsize=(self._width, self._height))
         self._norm = self._colour_range()
@@ -72,14 +74,14 @@ class _Sheet:
             x = _LEFT + i * (_PANEL + _GAP) + _PANEL / 2
             self._text(x, 0.17, title, ha="center", size=11, weight="bold")
             self._text(x, 0.36, subtitle, ha="center", color=_MUTED)
-        if self._with_osp:
+        if self._lists_removed:
             x = _LEFT + self._panels_width + 0.1
             self._text(x, 0.17, "Removed", size=11, weight="bold")
             self._text(x, 0.36, "weight, distractor", color=_MUTED)
 
     def _row(self, row: int, top: float) -> None:
         middle = top + self._row_height / 2
-        self._label(row, middle)
+        self._label(row, middle - 0.1)
         panels = [np.asarray(self._photo)]
         for column in self._columns:
             heat = resize(column.grids[row : row + 1], self._photo.size[::-1])[0]
@@ -88,17 +90,23 @@ class _Sheet:
             axes = self._axes(_LEFT + i * (_PANEL + _GAP), top, _PANEL, self._row_height)
             axes.imshow(panel)
             axes.set_axis_off()
-        if self._with_osp:
+        if self._lists_removed:
             self._distractors(row, middle)
 
     def _label(self, row: int, middle: float) -> None:
-        lines = textwrap.wrap(printable(self._main.prompts[row]), 14, max_lines=3, placeholder="…")
+        lines = textwrap.wrap(printable(self._main.prompts[row]), 16, max_lines=3, placeholder="…")
         self._text(0.14, middle, "\n".join(lines), va="bottom", size=12, weight="bold")
         if self._main.scores is None:
             return
-        presence = float(self._main.presence[row])
-        self._text(0.14, middle + 0.15, f"presence {presence:.2f}", color=_MUTED)
-        bar = self._axes(0.14, middle + 0.28, _LEFT - 0.45, 0.06)
+        presence, width = float(self._main.presence[row]), _LEFT - 0.34
+        why = verdict(bool(self._main.seen[row]), self._main.rivals[row])
+        said, _, preferred = why.partition("; ")
+        self._text(0.14, middle + 0.15, said, weight="bold")
+        score = f"presence {presence:.2f}"
+        self._text(0.14 + width, middle + 0.15, score, ha="right", color=_MUTED)
+        lines = textwrap.wrap(preferred, 24, max_lines=2, placeholder="…")
+        self._text(0.14, middle + 0.42, "\n".join(lines), va="top")
+        bar = self._axes(0.14, middle + 0.28, width, 0.06)
         bar.add_patch(Rectangle((0, 0), 1, 1, color=_RULE, linewidth=0))
         bar.add_patch(Rectangle((0, 0), presence, 1, color=_INK, linewidth=0))
         bar.set_axis_off()

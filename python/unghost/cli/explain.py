@@ -77,14 +77,20 @@ def _run(
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    from unghost.attribution.explanation import verdict
+
     osp = summary["settings"]["osp"]
     if summary["settings"]["presence"] is None:
         print_line(summary["image"])
     else:
         print_line(summary["image"] + (f" (OMP back end: {osp['backend']})" if osp else ""))
-        rows = [
-            (p["prompt"], f"{p['presence']:.2f}", ", ".join(r["word"] for r in p["removed"]))
-            for p in summary["prompts"]
-        ]
-        print_table(("prompt", "presence", "removed"), rows)
+        prompts = summary["prompts"]
+        columns = {
+            "prompt": [p["prompt"] for p in prompts],
+            "presence": [f"{p['presence']:.2f}" for p in prompts],
+            "verdict": [verdict(p["seen"], p["rival"]) for p in prompts],
+        }
+        if osp and osp["dictionary"] == "custom":
+            columns["removed"] = [", ".join(r["word"] for r in p["removed"]) for p in prompts]
+        print_table(list(columns), zip(*columns.values(), strict=True))
     print_line("Wrote " + ", ".join(summary["files"].values()))
