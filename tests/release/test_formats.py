@@ -181,6 +181,10 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
     for path in released.glob("*.json"):
         move_here(path)
 
+    if name in RUNS:
+        manifest = released / "_manifest.json"
+        manifest.write_text(json.dumps(read(manifest) | {"format_version": 2}))
+
     printed = unghost_says(COMMANDS[name])
 
     tolerance = METRIC_TOLERANCE if name in (*EVALUATIONS, "preset") else TOLERANCE
@@ -210,6 +214,8 @@ def test_a_run_opens(name, unghost_says):
 
     assert_same(run.manifest, read(Path(name, "_manifest.json")), 0)
     assert_same(run.table.to_pylist(), [row for row, _ in stored], 0)
+    seen = [None if row["presence"] is None else row["presence"] >= 0.5 for row, _ in stored]
+    assert (run.table["seen"].to_pylist(), run.table["rival"].null_count) == (seen, len(stored))
     assert run.dataset.count_rows() == run.summary["rows"] == len(stored) > 0
     for row, grid in stored:
         if grid is None:
@@ -226,29 +232,31 @@ def test_a_run_opens(name, unghost_says):
         assert_same(run.summary | {"out": name}, summary)
 
 
+@pytest.mark.parametrize("killed", ["", "killed-"])
 @pytest.mark.parametrize("name", RESUMED)
-def test_a_killed_run_resumes_and_equals_an_unbroken_one(name, unghost_says):
-    first = Path(f"killed-{name}/part-000000.parquet")
-    before = first.stat().st_mtime_ns, first.read_bytes()
+def test_a_run_with_presence_is_not_resumed_and_not_touched(name, killed, unghost_says, run_cli):
+    folder = Path(killed + name)
+    (folder / ".lock").unlink()
+    shutil.rmtree("clip")  # the refusal does not wait for the model
 
-    unghost_says(COMMANDS[name].replace("--out ", "--out killed-"))
-    unghost_says(COMMANDS[name].replace("--out ", "--out fresh-"))
+    done = run_cli(*shlex.split(COMMANDS[name].replace("--out ", f"--out {killed}")))
 
-    assert (first.stat().st_mtime_ns, first.read_bytes()) == before
-    resumed, fresh = unghost.load_run(f"killed-{name}"), unghost.load_run(f"fresh-{name}")
-    assert resumed.summary == fresh.summary
-    assert_same(resumed.table.to_pylist(), fresh.table.to_pylist())
-    for row, grid in stored_rows(name):
-        if grid is not None:
-            assert same_values(np.asarray(resumed.map(row["image"], row["prompt"])), grid)
+    (line,) = done.err.splitlines()
+    assert (done.status, done.out) == (2, "")
+    assert re.search("another version of unghost .* not resumed: choose another --out", line)
+    assert files(folder) == [file for file in files(STORED / folder) if file != ".lock"]
+    for file in files(folder):
+        assert (folder / file).read_bytes() == (STORED / folder / file).read_bytes()
 
 
-@pytest.mark.parametrize("name", RESUMED)
-def test_a_finished_run_has_nothing_left_to_do(name, unghost_says):
-    assert_same(json.loads(unghost_says(COMMANDS[name])), read(STORED / f"printed/{name}.json"))
-    for file in FILES[name]:
-        if "part-" in file:
-            assert Path(name, file).read_bytes() == (STORED / name / file).read_bytes()
+def test_a_daam_run_resumes_in_its_own_format(unghost_says):
+    first, command = Path("run-daam/part-000000.parquet"), COMMANDS["run-daam"]
+    assert_same(json.loads(unghost_says(command)), read(STORED / "printed/run-daam.json"))
+    shutil.copy("coco/images/0004.png", "photos")
+    assert json.loads(unghost_says(command))["rows"] == 8
+    assert first.read_bytes() == (STORED / first).read_bytes()
+    assert pq.read_schema("run-daam/part-000001.parquet") == pq.read_schema(first)
+    assert unghost.load_run("run-daam").manifest["format_version"] == 1
 
 
 @pytest.mark.parametrize(

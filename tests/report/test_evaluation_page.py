@@ -42,13 +42,16 @@ def test_overlays_switch_between_the_arms(folder, visit):
     maps["grid"] = [
         np.full(n, v, "<f2").tobytes() for n, v in zip(maps.height * maps.width, lit, strict=True)
     ]
-    maps.assign(area=lit.astype("f4")).to_parquet(folder / "maps.parquet")
+    maps.assign(area=lit.astype("f4"), presence=np.float32(0.1), rival="fox").to_parquet(
+        folder / "maps.parquet"
+    )
     page = visit(write_report(folder), "examples")
     card = page.locator("#ghosts article").first
     card.scroll_into_view_if_needed()
     red = "canvas => canvas.getContext('2d').getImageData(5, 5, 1, 1).data[0]"
     assert card.locator("canvas.drawn").evaluate(red) > 240
     expect(card).to_contain_text("area 100.0%")
+    expect(card).to_contain_text("not seen; the model prefers fox")
     page.get_by_role("radio", name="OSP").check()
     card.scroll_into_view_if_needed()
     assert card.locator("canvas.drawn").evaluate(red) == 0

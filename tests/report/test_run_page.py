@@ -46,13 +46,29 @@ def test_the_worst_hallucinations_come_first_and_then_the_misses(small, visit):
 
 
 def test_a_prompt_shows_its_strongest_and_most_doubtful(small, visit):
-    page = visit(write_report(small.write(), top=2))
+    page = visit(write_report(small.write(distractors=["sofa"]), top=2))
     page.locator(".prompts").get_by_text("cat").click()
     expect(page.locator("main")).to_contain_text("OSP removed: sofa")
     assert [name for _, name in listed(page, "#strongest")] == ["wide.png", "tall.png"]
     assert [name for _, name in listed(page, "#doubtful")] == ["Café.png", small.images[3]]
     page.go_back()
     expect(page.locator(".prompts")).to_be_visible()
+
+
+def test_cards_and_prompts_say_what_the_model_prefers(small, visit):
+    rivals = [[None, None, "fox"], [None, None, "<b>wolf"], [None, "pup", "<b>wolf"], [None] * 3]
+    page = visit(small.report(rivals=rivals))
+    expect(page.locator("#hallucinations .verdict")).to_have_text(["seen"] * 3)
+    missed = ["not seen; the model prefers pup", "not seen"]
+    expect(page.locator("#misses .verdict")).to_have_text(missed)
+    page.locator("#misses article button").first.click()
+    expect(page.locator("#large-facts")).to_contain_text(f"0.10, {missed[0]}Labelsmissed")
+    page = visit(write_report(small.root.parent / "run"), "prompt=2")
+    expect(page.locator("main")).to_contain_text("prefers <b>wolf (2 images), fox (1 image).")
+    expect(page.locator(".verdict b").first).to_have_text("<b>wolf")
+    page.get_by_text("Previous prompt").click()
+    expect(page.locator("h2.name")).to_have_text("cat")
+    expect(page.locator("main")).not_to_contain_text("removed")  # they were not the user's words
 
 
 @pytest.mark.parametrize("rank", [0, 1], ids=["wide", "tall"])

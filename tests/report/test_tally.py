@@ -15,6 +15,7 @@ def random_rows(size, prompts, seed=0):
         "prompt": rng.integers(0, prompts, size).astype(str),
         **{name: rng.random(size, np.float32) for name in ("presence", "peak", "area")},
         "labelled": pa.array(rng.random(size) < 0.3, mask=rng.random(size) < 0.2),
+        "rival": pa.array(rng.integers(0, 3, size).astype(str), mask=rng.random(size) < 0.5),
     }
     return pa.table(columns)
 
@@ -48,6 +49,7 @@ def test_streaming_agrees_with_pandas(batch_rows):
         assert (found(tally.per_prompt, number), list(tally.counts[number])) == expected(rows, 3)
         bins = pd.cut(rows.presence, np.linspace(0, 1, 11), right=False).value_counts(sort=False)
         assert list(tally.histograms[number]) == list(bins)
+        assert tally.rivals[number] == rows.rival.value_counts().to_dict()
 
 
 def test_saturated_presences_go_by_peak_and_nan_is_never_shown():

@@ -47,7 +47,7 @@ class Reads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("options", [{}, {"keep_maps": 10}, {"method": "legrad"}])
+@pytest.mark.parametrize("options", [{}, {"keep_maps": 10, "segment": True}, {"method": "legrad"}])
 def test_calls_and_reads_are_per_batch(tmp_path, monkeypatch, options):
     # As deep as SigLIP B/16, since the forward pass's calls count too.
     explainer = unghost.Explainer.from_model(*transformers_siglip(tmp_path, num_hidden_layers=12))
@@ -83,7 +83,9 @@ def test_nothing_is_read_before_the_results_come_back(tiny, monkeypatch, kind, p
     for method in list(METHODS)[paper:]:
         plan = explainer.plan(["cat", "dog", "bus"], Settings(method, paper=paper, tiles=2))
         activations = plans.view_encoder(elsewhere, [plan])([photo(0), photo(1).resize((1, 1))])
-        measures.Measurement(plan.apply(activations, [[2], [0, 1]]), [1, 2], keep_maps=1)
+        maps, segment = plan.apply(activations, [[2], [0, 1]]), method == "densecam"
+        measures.Measurement(maps, [1, 2], keep_maps=1, segment=segment)
+        assert not segment or sent[-1]["label_maps"].shape == (2, 6, 6)
         assert (sent[-1]["maps"].shape, sent[-1]["maps"].is_meta) == ((2, 1, 6, 6), True)
 
 

@@ -14,6 +14,7 @@ def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
 ):
     (photos / "0002.png").write_text("not an image")
     command = ["run", photos, "-p", "cat", "-p", "bus", "--model", model_folder, "--shard-size", 2]
+    command.append("--segment")
     assert run_cli(*command, "--out", "unbroken").status == 0
     marker, commit, committed = tmp_path / "hung", shards.commit, []
     with ray_cluster.lose_worker() as lose:
@@ -31,6 +32,7 @@ def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
     assert sorted(committed) == list(range(6))
     assert unghost.load_run("out").table == unghost.load_run("unbroken").table
     assert results("out") == results("unbroken")
+    assert "_label_maps/part-000005.npy" in results("out")
 
 
 def test_a_worker_without_the_images_is_an_error_and_not_a_list_of_bad_images(

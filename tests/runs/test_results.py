@@ -14,6 +14,7 @@ from PIL import Image
 
 import unghost
 from support.tiny_datasets import CLASSES
+from support.verdicts import impose_verdicts
 from unghost import UnghostError, ops
 from unghost.attribution.queries import EmbeddingPlan
 from unghost.attribution.views import Layout, ViewEncoder
@@ -38,6 +39,7 @@ def test_rows_and_maps_are_those_of_explain(start, explainer, photos, options):
         for i, row in enumerate(rows_of(run, name)):
             grid = alone.grids[i].numpy()
             assert row["prompt"] == PROMPTS[i]
+            assert (row["seen"], row["rival"]) == (alone.seen[i].item(), alone.rivals[i])
             expected = {
                 "presence": alone.presence[i].item(),
                 "similarity": alone.similarity[i].item(),
@@ -50,6 +52,13 @@ def test_rows_and_maps_are_those_of_explain(start, explainer, photos, options):
             peak = ((x + 0.5) / grid.shape[1], (y + 0.5) / grid.shape[0])
             assert (row["peak_x"], row["peak_y"]) == pytest.approx(peak)
             np.testing.assert_allclose(run.map(name, PROMPTS[i]), grid, atol=6e-4)
+
+
+def test_rows_say_what_is_seen_and_what_the_model_prefers(start, monkeypatch):
+    impose_verdicts(monkeypatch)
+    table = start(keep_maps=1).table
+    assert table["seen"].to_pylist() == [True, False, False] * 11
+    assert table["rival"].to_pylist() == [None, "dog", None] * 11
 
 
 def test_raw_maps_keep_their_precision_however_small(start, explainer, photos, monkeypatch):
@@ -192,7 +201,7 @@ def test_the_manifest_holds_every_setting(start, explainer, photos):
     options = {"method": "legrad", "osp": unghost.OSP(["dog", "sofa"], max_atoms=1)}
     manifest = start(**options).manifest
     alone = explainer.explain(photos / "0000.png", PROMPTS, **options)
-    assert (manifest["format"], manifest["format_version"]) == ("unghost-run", 1)
+    assert (manifest["format"], manifest["format_version"]) == ("unghost-run", 2)
     assert manifest["settings"] == alone.to_dict()["settings"]
     assert manifest["distractors"] == ["dog", "sofa"]
     assert manifest["removed"]["sheep"] == [list(each) for each in alone.removed[1]]
@@ -221,7 +230,8 @@ def test_daam_has_maps_but_no_presence(photos, tmp_path):
     explainer = unghost.Explainer.from_model(BUILDERS["sd1"](tmp_path / "model"))
     options = {"osp": unghost.OSP(["dog"])}
     run = unghost.run(explainer, f"{photos}/000[01].png", "cat", out=tmp_path / "out", **options)
-    assert run.table["presence"].null_count == run.table.num_rows == 2
+    assert run.table.num_rows == 2
+    assert [run.table[name].null_count for name in ("presence", "seen", "rival")] == [2] * 3
     alone = explainer.explain(photos / "0001.png", "cat", **options)
     np.testing.assert_allclose(run.map("0001.png", "cat"), alone.grids[0], atol=6e-4)
 

@@ -192,6 +192,14 @@ def test_other_settings_are_refused(start, tmp_path, change, named):
     assert (start(tiles=2).manifest, stamps(tmp_path / "out")) == (manifest, before)
 
 
+def test_another_presence_is_refused(start, tmp_path):
+    manifest = start().manifest
+    manifest["settings"]["presence"] = "guess-v0"
+    (tmp_path / "out/_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(UnghostError, match=r"presence was 'guess-v0'.*read but not resumed"):
+        start()
+
+
 def test_other_distractors_and_other_weights_are_refused(start, photos, tmp_path):
     from support.tiny_models import BUILDERS
 
@@ -238,8 +246,8 @@ def test_foreign_damaged_and_newer_folders_are_named(start, tmp_path):
     for use in (start, lambda: unghost.load_run(out).table):
         with pytest.raises(UnghostError, match=r"part-000001\.parquet is damaged"):
             use()
-    (out / "_manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(UnghostError, match="format version 2: upgrade"):
+    (out / "_manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    with pytest.raises(UnghostError, match="format version 3: upgrade"):
         start()
 
 
@@ -296,7 +304,7 @@ def test_a_lease_lost_during_an_upload_commits_no_rows_without_maps(start, monke
 
     def write_and_be_taken_over(self, name, content):
         write(self, name, content)
-        if name == shards.maps_name(1):
+        if name == shards.array_name(shards.MAPS_FOLDER, 1):
             write(self, lock.LEASE_FILE, b'{"token": "theirs"}')
             resume.sweep(self)
 

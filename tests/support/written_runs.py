@@ -10,9 +10,20 @@ from unghost.runs import manifest, shards
 
 
 def write_run(
-    folder, root, images, prompts, scores, labelled=None, *, grid=None, kept=True, **settings
+    folder,
+    root,
+    images,
+    prompts,
+    scores,
+    labelled=None,
+    *,
+    grid=None,
+    kept=True,
+    rivals=None,
+    distractors=None,
+    **settings,
 ):
-    """`scores`, and `labelled` if given, are [images, prompts]. Images are files under `root`.
+    """`scores`, and any `labelled` and `rivals`, are [images, prompts]. Images are under `root`.
 
     Each map is `grid` times its score. By default only its top left quarter is lit.
     """
@@ -26,7 +37,7 @@ def write_run(
         "settings": {"threshold": 0.3} | settings,
         "prompts": prompts,
         "removed": {prompts[0]: [["sofa", 0.4]]},
-        "distractors": None,
+        "distractors": distractors,
         "vocabulary": "v",
         "keep_maps": None if kept else 0,
         "root": str(root),
@@ -47,7 +58,9 @@ def write_run(
             "map_scale": pa.array(np.ones_like(flat)),
         }
         if settings["method"] != "daam":
-            columns["presence"] = pa.array(flat)
+            columns |= {"presence": pa.array(flat), "seen": pa.array(flat >= 0.5)}
+        if rivals is not None:
+            columns["rival"] = pa.array(rivals[part], pa.list_(pa.string())).flatten()
         if labelled is not None:
             columns["labelled"] = pa.array(np.asarray(labelled, bool)[part].ravel())
         if kept:

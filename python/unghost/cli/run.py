@@ -39,6 +39,13 @@ def run(
     keep_maps: Annotated[
         int | None, Option(help="Store only this many maps an image: the most present prompts'.")
     ] = None,
+    segment: Annotated[
+        bool, Option("--segment", help="Also store a label map of each image's prompts.")
+    ] = False,
+    within: Annotated[
+        str | None,
+        Option(metavar="WHOLE", help="Store label maps of the prompts as parts of this whole."),
+    ] = None,
     shard_size: Annotated[int | None, Option(help="Images in a shard (up to 256).")] = None,
     batch_size: Annotated[
         int | None, Option(help="Images in a forward pass. By default, what suits the device.")
@@ -64,6 +71,8 @@ def run(
             image_root=images,
             folder_labels=folder_labels,
             keep_maps=keep_maps,
+            segment=segment,
+            within=within,
             shard_size=shard_size,
             batch_size=batch_size,
             memory_mb=memory_mb,

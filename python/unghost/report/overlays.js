@@ -1,8 +1,8 @@
 const blobs = {};
 const blob = (kind, index) => (blobs[kind] ??= $(kind).textContent.split(" "))[index];
 const photos = report.photos.map(([name, width, height], index) => ({ name, width, height, index }));
-const examples = report.examples.map(([photo, prompt, labelled, presence, peak, area, maps]) => (
-  { photo: photos[photo], prompt, labelled, presence, peak, area, maps }));
+const examples = report.examples.map(([photo, prompt, labelled, presence, peak, area, rival, maps]) => (
+  { photo: photos[photo], prompt, labelled, presence, peak, area, rival, maps }));
 const promptNumbers = new Map(report.prompts.map((prompt, index) => [prompt.name, index]));
 let shownArm = 0, enlarged = null;
 
@@ -51,9 +51,17 @@ function picture({ photo }, map) {
   return frame;
 }
 
+const isSeen = (example) => example[report.score] >= report.cut;
+
 function verdict(example) {
-  const seen = example[report.score] >= report.cut;
-  if (example.labelled === null) return make("span", { className: "soft" }, seen ? "seen" : "not seen");
+  const why = example.rival === null ? [] : ["; the model prefers ", make("b", {}, example.rival)];
+  return make("span", { className: "verdict" }, isSeen(example) ? "seen" : "not seen", ...why);
+}
+
+// How the verdict compares with the image's labels.
+function outcome(example) {
+  const seen = isSeen(example);
+  if (example.labelled === null) return null;
   if (example.labelled) return make("span", { className: seen ? "good" : "warn" }, seen ? "labelled" : "missed");
   return make("span", { className: seen ? "bad" : "soft" }, seen ? "hallucinated" : "absent");
 }
@@ -71,7 +79,8 @@ function card(list, rank) {
   const area = make("span", { className: "soft" });
   const article = make("article", {}, button,
     make("p", {}, promptLink(example.prompt), make("span", { title: SCORE }, decimal(example[report.score]))),
-    make("p", {}, verdict(example), area),
+    make("p", {}, verdict(example)),
+    make("p", {}, outcome(example), area),
     make("p", { className: "soft" }, make("span", { title: name }, name)));
   article.refresh = () => {
     const map = example.maps[shownArm];
@@ -101,7 +110,8 @@ function enlarge(list, rank) {
   const name = example.photo.name;
   $("large-facts").replaceChildren(
     ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)),
-    ...fact(SCORE, make("span", {}, `${decimal(example[report.score])}, `, verdict(example))));
+    ...fact(SCORE, make("span", {}, `${decimal(example[report.score])}, `, verdict(example))),
+    ...(example.labelled === null ? [] : fact("Labels", outcome(example))));
   if (!$("large").open) $("large").showModal();
 }
 const step = (by) => enlarge(enlarged.list, enlarged.rank + by);

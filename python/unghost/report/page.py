@@ -23,7 +23,7 @@ from unghost.report.tally import COUNTS, ResultRow, Tally
 PAGE_BYTES = 40_000_000
 MOST_PROMPTS = 20_000
 MOST_SKIPPED = 1000
-_MOST_REMOVED = 8
+_MOST_REMOVED, _MOST_RIVALS = 8, 3
 _PRESENCE_CUT = 0.5
 _TEMPLATE_BYTES = 40_000
 # Longest sides, with the base64 bytes that an everyday photo takes at each.
@@ -151,11 +151,12 @@ class _Examples:
 
     def _add(self, row: ResultRow, maps: Sequence[Overlay | None]) -> None:
         self.numbers[_key(row)] = len(self.records)
-        self._left -= _RECORD_BYTES + len(row["prompt"])
+        rival = row.get("rival")
+        self._left -= _RECORD_BYTES + len(row["prompt"]) + len(json.dumps(rival))
         shown = [None if map is None else self._grid(map) for map in maps]
         figures = [_rounded(row[name]) for name in ("presence", "peak", "area")]
         photo = self._photo(row["image"])
-        self.records.append([photo, row["prompt"], row["labelled"], *figures, shown])
+        self.records.append([photo, row["prompt"], row["labelled"], *figures, rival, shown])
 
     def _grid(self, map: Overlay) -> list[Any]:
         self.grids.append(base64_text(map.cells))
@@ -202,6 +203,7 @@ def _prompts(results: ResultsReader, tally: Tally, listed: list[int]) -> Iterato
             "name": names[number],
             **dict(zip(COUNTS, tally.counts[number].tolist(), strict=True)),
             "histogram": tally.histograms[number].tolist(),
+            "rivals": tally.rivals[number].most_common(_MOST_RIVALS),
             "removed": removed[:_MOST_REMOVED] + ["…"] * (len(removed) > _MOST_REMOVED),
             "galleries": {name: [0, []] for name in tally.overall},
         }

@@ -29,7 +29,8 @@ from unghost.runs import shards
 from unghost.runs.folder import Run, is_run
 
 _BATCH_ROWS, _GRIDS_AT_ONCE = 65_536, 1024
-_COLUMNS = ["image", "prompt", "presence", "peak", "area", "labelled"]
+# Parquet's reader passes over a column that a file lacks, as older ones lack "rival".
+_COLUMNS = ["image", "prompt", "presence", "peak", "area", "labelled", "rival"]
 _FACTS = ("model", "dataset", "images", "cut", "negatives", "coverage", "seed")
 _WORST_PAIRS = 50
 _PLOT = re.compile(r"(metrics|thresholds)-([a-z-]+)\.png")
@@ -75,11 +76,12 @@ class ResultsReader(ABC):
     arms: list[str]
     """A row has a map for each: "plain", "osp" or both."""
     removed: dict[str, Any]
+    """Per prompt, what OSP took out of it, if the distractors were the user's own."""
     evaluation: dict[str, Any] | None = None
 
     @abstractmethod
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Rows with at least image, prompt, presence, peak, area and labelled."""
+        """Rows with at least image, prompt, presence, peak, area and labelled, and maybe rival."""
 
     @abstractmethod
     def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
@@ -111,7 +113,8 @@ class _RunReader(ResultsReader):
         manifest, summary = self._run.manifest, self._run.summary
         settings, kept = manifest["settings"], manifest["keep_maps"]
         self.model, self.subject = manifest["model"]["name"], posixpath.basename(storage.root)
-        self.images, self.removed = summary["images"], manifest.get("removed") or {}
+        self.images = summary["images"]
+        self.removed = (manifest["distractors"] and manifest.get("removed")) or {}
         self.skipped = [(each.item, each.reason) for each in self._run.skipped]
         self.method, self.scale = settings["method"], settings["scale"]
         self.threshold, self.arms = settings["threshold"], ["osp" if settings["osp"] else "plain"]
@@ -119,6 +122,8 @@ class _RunReader(ResultsReader):
             "model": manifest["model"],
             **settings,
             "keep_maps": "all" if kept is None else kept,
+            "label_maps": manifest["segment"] or None,
+            "within": manifest["within"],
             "rows": summary["rows"],
             "shards": summary["shards"],
         }

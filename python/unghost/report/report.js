@@ -51,9 +51,11 @@ function promptView(prompt) {
     ...(prompt.absent ? ["hallucinations", "ghosts"] : []), ...(prompt.present ? ["misses"] : []),
     "strongest", "doubtful",
   ];
+  const rivals = prompt.rivals.map(([word, n]) => `${word} (${count(n, "image")})`);
   return [
     make("div", { className: "title" }, make("h2", { className: "name" }, prompt.name),
       neighbour(order[at - 1], "← Previous prompt"), neighbour(order[at + 1], "Next prompt →")),
+    ...(rivals.length ? [soft(`Where it is not seen, the model most often prefers ${rivals.join(", ")}.`)] : []),
     ...(prompt.removed.length ? [soft(`OSP removed: ${prompt.removed.join(", ")}`)] : []),
     tiles(prompt, [histogram(prompt.histogram), `${report.score}, 0 to 1 (log counts)`]),
     ...galleries(prompt.galleries, names, 4 * ONE_ROW),

@@ -3,7 +3,7 @@
 Memory grows with the number of prompts, never with the number of rows.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +65,7 @@ class Tally:
         self.prompts: dict[str, int] = {}
         self.counts = np.zeros((0, len(COUNTS)), np.int64)
         self.histograms = np.zeros((0, BINS), np.int64)
+        self.rivals: defaultdict[int, Counter[str]] = defaultdict(Counter)
         names = ["hallucinations", *["ghosts"] * ghosts, "misses", "strongest", "doubtful"]
         self.per_prompt = {name: Leaders(top) for name in names}
         self.overall = {name: Leaders(OVERALL_PER_TOP * top) for name in names}
@@ -89,6 +90,8 @@ class Tally:
         bins = (np.nan_to_num(score) * BINS).clip(0, BINS - 1).astype(np.int64)
         binned = np.bincount(prompts * BINS + bins, minlength=self.histograms.size)
         self.histograms += binned.reshape(-1, BINS)
+        if "rival" in batch.schema.names:
+            self._count_rivals(prompts, batch["rival"])
 
         tie = np.nan_to_num(peak if self._score == "presence" else area).clip(0, 1)
         strength = score + _TIE_WEIGHT * tie
@@ -102,6 +105,14 @@ class Tally:
         for name in self.overall:
             self.per_prompt[name].add(rows, prompts, keys[name])
             self.overall[name].add(rows, np.zeros_like(prompts), keys[name])
+
+    def _count_rivals(self, prompts: np.ndarray, rivals: pa.Array) -> None:
+        pairs = pa.table({"prompt": prompts, "rival": rivals}).drop_null()
+        counted = pairs.group_by(["prompt", "rival"], use_threads=False).aggregate(
+            [([], "count_all")]
+        )
+        for pair in counted.to_pylist():
+            self.rivals[pair["prompt"]][pair["rival"]] += pair["count_all"]
 
     def _numbers(self, prompts: pa.Array) -> np.ndarray:
         encoded = prompts.dictionary_encode()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from copy import deepcopy
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,14 @@ from unghost.data.sources import Item, decode, readers
 from unghost.runs import manifest, shards
 
 _SHARDS_KEPT_OPEN = 4
+_SEEN_IN_VERSION_1 = 0.5
+
+
+class LabelMap(NamedTuple):
+    labels: np.ndarray
+    """Int64 [h, w]: an index into `prompts`, or -1 for none of them."""
+    prompts: list[str]
+    """Those of the image's rows, in their order."""
 
 
 def is_run(storage: Storage) -> bool:
@@ -57,13 +65,18 @@ class Run:
 
         files = [self._storage.path(shards.rows_name(number)) for number in self._numbers]
         filesystem = self._storage.filesystem if self._storage.folder is None else None
-        return pyarrow.dataset.dataset(files, shards.SCHEMA, "parquet", filesystem)
+        schema = shards.SCHEMAS[self._manifest["format_version"]]
+        return pyarrow.dataset.dataset(files, schema, "parquet", filesystem)
 
     @cached_property
     def table(self) -> pa.Table:
         """All rows, in memory."""
+        columns = {name: pc.field(name) for name in shards.SCHEMA.names}
+        if self._manifest["format_version"] == 1:
+            columns["seen"] = pc.field("presence") >= _SEEN_IN_VERSION_1
+            columns["rival"] = pc.scalar(pa.scalar(None, pa.string()))
         try:
-            return self.dataset.to_table()
+            return self.dataset.to_table(columns)
         except pa.ArrowInvalid:
             list(self._ledgers())  # names the damaged file, and the remedy
             raise
@@ -100,6 +113,19 @@ class Run:
             )
         stored = shards.read_map(self._storage, number, rows[0]["map"])
         return stored.astype(np.float32) * np.float32(rows[0]["map_scale"])
+
+    def label_map(self, image: str) -> LabelMap:
+        """Which prompt has each cell, at the model's resolution. The run needs `segment=True`."""
+        if not self._manifest["segment"]:
+            raise UnghostError(
+                "The run stored no label maps: repeat it with --segment, in another --out."
+            )
+        number = self._shard_of(image)
+        index = self._map_index(number)
+        prompts = index["prompt"].filter(pc.equal(index["image"], image)).to_pylist()
+        place = [entry.id for entry in self._ledger(number).entries].index(image)
+        labels = shards.read_map(self._storage, number, place, shards.LABEL_MAPS_FOLDER)
+        return LabelMap(labels.astype(np.int64), prompts)
 
     def image(self, image: str) -> Image.Image:
         """The photo, upright and RGB, read again from where the run found it."""

@@ -13,14 +13,16 @@ from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost._utils.storage import Location, Storage, csv_bytes
+from unghost.attribution.competition import part_prompts
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.presets import Options
+from unghost.attribution.settings import Settings
 from unghost.data.sources import Source, open_source
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
 from unghost.models.base import ImageModel, portable
 from unghost.runs import manifest, shards
-from unghost.runs.folder import Run
+from unghost.runs.folder import Run, is_run
 from unghost.runs.lock import exclusive
 from unghost.runs.resume import Remainder, Task, earlier_run, readable, sweep
 from unghost.runs.worker import Orders, Worker
@@ -38,6 +40,8 @@ def run(
     image_root: Location | None = None,
     folder_labels: bool = False,
     keep_maps: int | None = None,
+    segment: bool = False,
+    within: str | None = None,
     shard_size: int | None = None,
     batch_size: int | None = None,
     memory_mb: int | None = None,
@@ -55,6 +59,8 @@ def run(
         image_root: Where the images of a manifest or a COCO file are, if not beside it.
         folder_labels: Label each image with the name of its top folder.
         keep_maps: Store the maps of only this many prompts for each image, the most present.
+        segment: Also store each image's label map, in which its prompts compete for the cells.
+        within: Store label maps of the prompts as parts of this whole, such as "person".
         shard_size: Images in a shard, which is the most that a kill can cost. By default 256, or
             fewer where that many would take over 128 MiB.
         batch_size: Images in a forward pass. By default, what suits the device's memory.
@@ -66,7 +72,10 @@ def run(
     """
     if not isinstance(explainer, Explainer):
         raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
-    job = _Job(keep_maps, shard_size, batch_size, memory_mb, ray, workers)
+    if not isinstance(segment, bool):
+        raise UnghostError(f"segment must be True or False, not {segment!r}.")
+    segment = segment or within is not None
+    job = _Job(keep_maps, segment, within, shard_size, batch_size, memory_mb, ray, workers)
     source = open_source(images, image_root=image_root, folder_labels=folder_labels)
     return job.run(explainer, source, prompts, Storage(out), options)
 
@@ -74,6 +83,8 @@ def run(
 @dataclass(frozen=True)
 class _Job:
     keep_maps: int | None
+    segment: bool
+    within: str | None
     shard_size: int | None
     batch_size: int | None
     memory_mb: int | None
@@ -96,12 +107,24 @@ class _Job:
         options: Options,
     ) -> Run:
         shared, every = _prompts(source, prompts)
+        if self.within is not None:
+            shared = every = _parts(source, shared, self.within)
+        # Before the lock, whose file would be the only change to the folder.
+        if is_run(storage) and (stored := earlier_run(storage)):
+            manifest.require_resumable(storage, stored, Settings().describe()["presence"])
         with exclusive(storage) as check_lock:
             stored = earlier_run(storage)
             left = Remainder(storage, source, stored["root"] if stored else source.root)
             # The first use of the model, which may load here: all else has been checked.
-            plan = explainer.plan(every, explainer.settings(options))
-            asked = _describe(explainer.adapter, plan, len(shared)) | {"keep_maps": self.keep_maps}
+            settings = explainer.settings(options)
+            if self.segment and settings.method != "densecam":
+                raise UnghostError(
+                    f"Label maps need densecam, on CLIP or SigLIP, and the method is "
+                    f"{settings.method}: change it, or leave out --segment and --within."
+                )
+            plan = explainer.plan(every, settings)
+            stores = {"keep_maps": self.keep_maps, "segment": self.segment, "within": self.within}
+            asked = _describe(explainer.adapter, plan, len(shared)) | stores
             if stored:
                 manifest.require_same(storage, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
@@ -113,7 +136,17 @@ class _Job:
 
             rows = len(shared) + max(len(item.prompts) for item in source.items)
             memory = self.memory_mb and self.memory_mb * 2**20
-            orders = Orders(source.root, len(shared), rows, self.keep_maps, self.batch_size, memory)
+            orders = Orders(
+                source.root,
+                len(shared),
+                rows,
+                self.keep_maps,
+                self.batch_size,
+                memory,
+                segment=self.segment,
+                within=self.within is not None,
+                schema=shards.SCHEMAS[(stored or asked)["format_version"]],  # one for a folder
+            )
             tasks = left.tasks(self.shard_size or self._shard_size(plan, rows))
             title = f"Images ({left.done:,} done earlier)" if left.done else "Images"
             with (
@@ -173,6 +206,17 @@ def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[st
         )
     shared = list(dict.fromkeys(shared))
     return shared, as_prompts(dict.fromkeys([*shared, *own]), MAX_RUN_PROMPTS)
+
+
+def _parts(source: Source, parts: list[str], whole: str) -> list[str]:
+    if not isinstance(whole, str) or not whole.strip():
+        raise UnghostError(f"within is {whole!r}: name the whole, such as 'person'.")
+    if own := next((item for item in source.items if item.prompts), None):
+        raise UnghostError(
+            f"within takes one list of parts for all images, and {own.id!r} has prompts of its "
+            "own: list the images without prompts, and give the parts with -p."
+        )
+    return as_prompts(part_prompts(parts, whole), MAX_RUN_PROMPTS)
 
 
 def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:

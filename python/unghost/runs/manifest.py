@@ -9,7 +9,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, json_bytes
 
 FILE = "_manifest.json"
-FORMAT, FORMAT_VERSION = "unghost-run", 1
+FORMAT, FORMAT_VERSION = "unghost-run", 2
 _FIRST_PRESENCE = "standard-score-v1"  # that of the runs that name none
 Manifest = dict[str, Any]
 _KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
@@ -23,11 +23,25 @@ def read(storage: Storage) -> Manifest:
         raise UnghostError(f"{storage}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
     daam = content["settings"]["method"] == "daam"
     content["settings"].setdefault("presence", None if daam else _FIRST_PRESENCE)
+    content.setdefault("segment", False)
+    content.setdefault("within", None)
     return content
 
 
 def write(storage: Storage, manifest: Manifest) -> None:
     storage.write(FILE, json_bytes(manifest))
+
+
+def require_resumable(storage: Storage, stored: Manifest, presence: str) -> None:
+    """Rows of two definitions of presence must never share a table. DAAM's have none."""
+    if (recorded := stored["settings"]["presence"]) is None:
+        return
+    version = _changed("the format's version", stored["format_version"], FORMAT_VERSION)
+    if cause := _changed("presence", recorded, presence) or version:
+        raise UnghostError(
+            f"{storage} holds a run by another version of unghost ({cause}), which can be read but "
+            "not resumed: choose another --out, or finish it with that version."
+        )
 
 
 def require_same(storage: Storage, stored: Manifest, wanted: Manifest) -> None:
@@ -47,15 +61,17 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
     for key in {**before, **now}:
         if change := _changed(key, before.get(key), now.get(key)):
             yield change
-    if change := _changed("keep_maps", stored["keep_maps"], wanted["keep_maps"]):
-        yield change
+    for key in ("keep_maps", "segment", "within"):
+        if change := _changed(key, stored[key], wanted[key]):
+            yield change
     if odd := sorted(set(stored["prompts"]) ^ set(wanted["prompts"])):
         yield f"the prompt {odd[0]!r} is {'missing' if odd[0] in stored['prompts'] else 'new'}"
     elif stored["prompts"] != wanted["prompts"]:
         yield "the prompts are in another order"
     if stored["distractors"] != wanted["distractors"]:
         yield "the distractors differ"
-    if stored["vocabulary"] != wanted["vocabulary"]:
+    uses_vocabulary = now["presence"] or now.get("dictionary") == "default"
+    if uses_vocabulary and stored["vocabulary"] != wanted["vocabulary"]:
         yield f"unghost {stored.get('unghost')} had another vocabulary"
 
 

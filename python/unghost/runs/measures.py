@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from unghost.attribution.competition import label_map, leads
 from unghost.attribution.plan import Maps
 from unghost.models.runtime import Download, not_finite, upload
 
@@ -12,15 +13,23 @@ from unghost.models.runtime import Download, not_finite, upload
 class Measured(NamedTuple):
     """Rows, image by image."""
 
-    columns: dict[str, np.ndarray]  # DAAM's have no presence and no similarity
+    columns: dict[str, np.ndarray]  # DAAM's have no presence, similarity or rival
     kept: np.ndarray  # bool: the rows whose maps are in `maps`
     maps: np.ndarray  # float16 [kept, h, w]
+    label_maps: np.ndarray | None  # [images, h, w]: one of the image's rows, or -1
 
 
 class Measurement:
     """Started on the device when it is made. Only `result` waits for it."""
 
-    def __init__(self, maps: Maps, counts: list[int], keep_maps: int | None) -> None:
+    def __init__(
+        self,
+        maps: Maps,
+        counts: list[int],
+        keep_maps: int | None,
+        segment: bool = False,
+        within: bool = False,
+    ) -> None:
         """`counts` are the images' numbers of prompts: what is beyond them is padding."""
         self._real = np.arange(max(counts)) < np.array(counts)[:, None]
         self._model_name, settings = maps.plan.model_name, maps.plan.settings
@@ -42,12 +51,21 @@ class Measurement:
         }
         if maps.scores:
             columns |= {"presence": maps.scores.presence, "similarity": maps.scores.similarity}
+            columns["rival"] = maps.scores.rival.float()  # so that it comes down with the rest
         self._names = list(columns)
         results = {"finite": maps.finite, "columns": torch.stack(list(columns.values())).float()}
+        padding = None
+        if (segment or keep_maps is not None) and not self._real.all():
+            padding = upload(list(~self._real), grids.device)
+        if segment:
+            ahead = leads(maps, within=within)
+            if padding is not None:
+                ahead = ahead.masked_fill(padding[..., None, None], -torch.inf)
+            results["label_maps"] = label_map(ahead)
         if keep_maps is not None:
             rank = maps.scores.evidence if maps.scores else maps.raw.amax((2, 3))
-            if not self._real.all():
-                rank = rank.masked_fill(upload(list(~self._real), rank.device), -torch.inf)
+            if padding is not None:
+                rank = rank.masked_fill(padding, -torch.inf)
             best = rank.argsort(dim=1, descending=True, stable=True)[:, :keep_maps]
             kept = results["kept"] = best.sort().values
             grids = grids.gather(1, kept[..., None, None].expand(-1, -1, height, width))
@@ -62,4 +80,5 @@ class Measurement:
         kept = np.zeros_like(real)
         np.put_along_axis(kept, chosen, True, 1)
         columns = dict(zip(self._names, results["columns"][:, real], strict=True))
-        return Measured(columns, kept[real], results["maps"][np.take_along_axis(real, chosen, 1)])
+        maps = results["maps"][np.take_along_axis(real, chosen, 1)]
+        return Measured(columns, kept[real], maps, results.get("label_maps"))

@@ -15,7 +15,7 @@ from unghost.runs.folder import is_run
 
 _IMAGES_TO_RECOGNISE_A_MOVE = 8
 # Only names that a run writes: the folder may hold the user's files too.
-_LEFTOVER = re.compile(rf"(.*/)?\.[0-9a-f]{{32}}\.partial|{shards.MAPS_FOLDER}/part-\d{{6,}}\.npy")
+_LEFTOVER = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial|.*/part-\d{6,}\.npy")
 
 
 class Task(NamedTuple):
@@ -29,7 +29,7 @@ def earlier_run(storage: Storage) -> manifest.Manifest | None:
     if is_run(storage):
         stored = manifest.read(storage)
         return stored if tables else None
-    if tables or storage.names(shards.MAPS_FOLDER):
+    if tables or any(map(storage.names, shards.ARRAY_FOLDERS)):
         raise UnghostError(
             f"{storage} holds other data, and no {manifest.FILE}: choose another --out."
         )
@@ -84,8 +84,9 @@ def readable(root: str, items: Sequence[Item]) -> Iterator[Item]:
 
 def sweep(storage: Storage) -> None:
     """Delete what a killed writer left of a shard that it had not finished."""
-    kept = set(map(shards.maps_name, shards.finished(storage)))
-    maps = [f"{shards.MAPS_FOLDER}/{name}" for name in storage.names(shards.MAPS_FOLDER)]
+    folders, finished = shards.ARRAY_FOLDERS, shards.finished(storage)
+    kept = {shards.array_name(folder, number) for folder in folders for number in finished}
+    maps = [f"{folder}/{name}" for folder in folders for name in storage.names(folder)]
     for name in [*storage.names(), *maps]:
         if name not in kept and _LEFTOVER.fullmatch(name):
             storage.remove(name)

@@ -1,4 +1,4 @@
-"""A shard's two files. The Parquet one is written last: a shard is finished once it exists."""
+"""A shard's files. The Parquet one is written last: a shard is finished once it exists."""
 
 import io
 import json
@@ -18,11 +18,12 @@ from unghost.data.datasets import Skipped
 
 # pandas, pyarrow and Spark pass over names that start with "_" or ".", so to them the folder is
 # one table.
-MAPS_FOLDER = "_maps"
+MAPS_FOLDER, LABEL_MAPS_FOLDER = "_maps", "_label_maps"
+ARRAY_FOLDERS = (MAPS_FOLDER, LABEL_MAPS_FOLDER)
 _ROWS_FILE = re.compile(r"part-(\d{6,})\.parquet")
 _LEDGER_KEY = "unghost.ledger"
 MEASURES = ("presence", "similarity", "peak", "mean", "area", "peak_x", "peak_y")
-SCHEMA = pa.schema(
+_FIRST_SCHEMA = pa.schema(
     [
         ("image", pa.string()),
         ("prompt", pa.string()),
@@ -33,6 +34,8 @@ SCHEMA = pa.schema(
         ("map_scale", pa.float32()),
     ]
 )
+SCHEMA = pa.schema([*_FIRST_SCHEMA, ("seen", pa.bool_()), ("rival", pa.string())])
+SCHEMAS = {1: _FIRST_SCHEMA, 2: SCHEMA}  # by the manifest's format_version
 
 
 class ImageEntry(NamedTuple):
@@ -59,7 +62,7 @@ class Shard:
     number: int
     ledger: Ledger
     rows_file: bytes
-    maps_file: bytes
+    array_files: dict[str, bytes]  # by folder
 
 
 def checksum(data: bytes) -> str:
@@ -70,8 +73,8 @@ def rows_name(number: int) -> str:
     return f"part-{number:06}.parquet"
 
 
-def maps_name(number: int) -> str:
-    return f"{MAPS_FOLDER}/part-{number:06}.npy"
+def array_name(folder: str, number: int) -> str:
+    return f"{folder}/part-{number:06}.npy"
 
 
 def finished(storage: Storage) -> list[int]:
@@ -81,18 +84,36 @@ def finished(storage: Storage) -> list[int]:
 
 
 def pack(
-    number: int, ledger: Ledger, columns: Mapping[str, pa.Array], maps: Sequence[np.ndarray]
+    number: int,
+    ledger: Ledger,
+    columns: Mapping[str, pa.Array],
+    maps: Sequence[np.ndarray],
+    label_maps: Sequence[np.ndarray] = (),
+    schema: pa.Schema = SCHEMA,
 ) -> Shard:
-    """`maps` are float16 [maps, h, w], in the order that the column `map` counts them."""
-    table = pa.table(dict(columns), SCHEMA) if columns else SCHEMA.empty_table()
-    rows, stacked = io.BytesIO(), io.BytesIO()
-    repeating = ["image", "prompt", "shard", "map_scale"]
-    with pq.ParquetWriter(rows, SCHEMA, compression="zstd", use_dictionary=repeating) as writer:
+    """`maps` are float16 [maps, h, w], in the order that the column `map` counts them.
+
+    `label_maps` are integer [images, h, w], in the ledger's order.
+    """
+    table = pa.table(dict(columns), schema) if columns else schema.empty_table()
+    rows = io.BytesIO()
+    repeating = ["image", "prompt", "shard", "map_scale", "rival"]
+    with pq.ParquetWriter(rows, schema, compression="zstd", use_dictionary=repeating) as writer:
         writer.write_table(table)
         account = {"images": ledger.entries, "skipped": [astuple(s) for s in ledger.skipped]}
         writer.add_key_value_metadata({_LEDGER_KEY: json.dumps(account, separators=(",", ":"))})
-    np.save(stacked, np.concatenate(maps) if maps else np.empty((0, 0, 0), "<f2"))
-    return Shard(number, ledger, rows.getvalue(), stacked.getvalue())
+    arrays = {MAPS_FOLDER: _npy(np.concatenate(maps) if maps else np.empty((0, 0, 0), "<f2"))}
+    if label_maps:
+        labels = np.concatenate(label_maps)
+        narrowest = np.min_scalar_type(-1 - max(0, int(labels.max())))  # signed, for "none"
+        arrays[LABEL_MAPS_FOLDER] = _npy(labels.astype(narrowest))
+    return Shard(number, ledger, rows.getvalue(), arrays)
+
+
+def _npy(array: np.ndarray) -> bytes:
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
 
 
 def commit(storage: Storage, shard: Shard, check_lock: Callable[[], None] = lambda: None) -> None:
@@ -101,8 +122,9 @@ def commit(storage: Storage, shard: Shard, check_lock: Callable[[], None] = lamb
         raise UnghostError(
             f"Another process has written shard {shard.number} of {storage}: stop it."
         )
-    storage.write(maps_name(shard.number), shard.maps_file)
-    check_lock()  # a writer that took over meanwhile has swept those maps away
+    for folder, content in shard.array_files.items():
+        storage.write(array_name(folder, shard.number), content)
+        check_lock()  # a writer that took over meanwhile has swept those maps away
     storage.write(rows_name(shard.number), shard.rows_file)
 
 
@@ -124,8 +146,8 @@ def read_map_index(storage: Storage, number: int) -> pa.Table:
         return pq.ParquetFile(stream).read(["image", "prompt", "map", "map_scale"])
 
 
-def read_map(storage: Storage, number: int, index: int) -> np.ndarray:
-    with storage.open(maps_name(number)) as stream:
+def read_map(storage: Storage, number: int, index: int, folder: str = MAPS_FOLDER) -> np.ndarray:
+    with storage.open(name := array_name(folder, number)) as stream:
         try:
             np.lib.format.read_magic(stream)
             (_, height, width), _, dtype = np.lib.format.read_array_header_1_0(stream)
@@ -133,7 +155,7 @@ def read_map(storage: Storage, number: int, index: int) -> np.ndarray:
             stream.seek(stream.tell() + index * size)
             return np.frombuffer(stream.read(size), dtype).reshape(height, width)
         except ValueError as error:
-            raise _damaged(storage, maps_name(number), number) from error
+            raise _damaged(storage, name, number) from error
 
 
 def _damaged(storage: Storage, name: str, number: int) -> UnghostError:

@@ -10,18 +10,20 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, tee
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched
 from unghost.attribution.plan import Plan, view_encoder, working_memory
+from unghost.attribution.presence import SEEN
 from unghost.attribution.views import Views
 from unghost.data.labels import readable
 from unghost.data.sources import Item, Skipped, decode, readers
@@ -45,6 +47,9 @@ class Orders:
     keep_maps: int | None
     batch_size: int | None
     memory: int | None  # bytes
+    segment: bool = False
+    within: bool = False  # the last prompt is the whole that the others are parts of
+    schema: pa.Schema = field(default_factory=lambda: shards.SCHEMA)
 
 
 class _Decoded(NamedTuple):
@@ -69,6 +74,7 @@ class Worker:
         self._batches_ahead = int(model.device.type == "cuda")
         self._row = {prompt: i for i, prompt in enumerate(plan.prompts)}
         self._prompts = pa.array(plan.prompts, pa.string())
+        self._words = pa.array(plan.words, pa.string())
         self._rows_named: dict[str, list[int]] = {}
         for row, prompt in enumerate(plan.prompts):
             self._rows_named.setdefault(_name(prompt), []).append(row)
@@ -124,9 +130,10 @@ class Worker:
         shared, own = range(self._orders.shared), [self._own_rows(each.item) for each in good]
         rows = [[*shared, *rows] for rows in own] if any(own) else shared
         activations = self._encoder.encode([each.views for each in good])
-        maps = self._plan.apply(activations, rows, self._orders.memory)
+        orders = self._orders
+        maps = self._plan.apply(activations, rows, orders.memory)
         counts = [len(shared) + len(rows) for rows in own]
-        measurement = Measurement(maps, counts, self._orders.keep_maps)
+        measurement = Measurement(maps, counts, orders.keep_maps, orders.segment, orders.within)
         return _Batch(task, [(each.item, each.checksum) for each in good], skipped, measurement)
 
     def _own_rows(self, item: Item) -> list[int]:
@@ -145,7 +152,9 @@ class Worker:
         ]
         ledger = shards.Ledger(entries, skipped, sum(len(each.kept) for each in results))
         columns = self._columns(number, [item for item, _ in images], results) if results else {}
-        return shards.pack(number, ledger, columns, [each.maps for each in results])
+        maps = [each.maps for each in results]
+        label_maps = [each.label_maps for each in results if each.label_maps is not None]
+        return shards.pack(number, ledger, columns, maps, label_maps, self._orders.schema)
 
     def _columns(
         self, number: int, items: list[Item], results: list[Measured]
@@ -163,13 +172,17 @@ class Worker:
             "shard": pa.array(np.full(len(owner), number, np.int32)),
             "map": pa.array(kept.cumsum(dtype=np.int32) - 1, mask=~kept),
         }
-        for name in (*shards.MEASURES, "map_scale"):
+        for name in (*shards.MEASURES, "map_scale", "rival"):
             if name in results[0].columns:
                 values = np.concatenate([each.columns[name] for each in results])
                 columns[name] = pa.array(values, mask=np.isnan(values))
             else:
                 columns[name] = pa.nulls(len(owner), pa.float32())
-        return columns
+        rival = columns["rival"].cast(pa.int32())
+        return columns | {
+            "seen": pc.greater_equal(columns["presence"], SEEN),
+            "rival": self._words.take(pc.if_else(pc.less(rival, 0), None, rival)),
+        }
 
     def _labelled(self, item: Item, rows: np.ndarray) -> np.ndarray:
         named = (self._rows_named.get(_name(label), ()) for label in item.labels or ())
@@ -179,8 +192,8 @@ class Worker:
 def batch_size(plan: Plan, device: torch.device, orders: Orders) -> int:
     """The user's, or the largest power of two whose forward pass suits the device's memory."""
     memory, views = working_memory(device), len(plan.layout.boxes)
-    # Raw, scaled and half-precision maps of the whole batch are held at once.
-    results = orders.most_rows * math.prod(plan.layout.merged) * 16
+    # Raw, scaled and half-precision maps of the whole batch are held at once, and any leads.
+    results = orders.most_rows * math.prod(plan.layout.merged) * (24 if orders.segment else 16)
     most = max(1, max(memory, _LEAST_RESULT_BYTES) // results)
     if orders.batch_size:
         return min(orders.batch_size, most)
