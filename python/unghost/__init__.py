@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 from unghost._utils.errors import UnghostError, UnghostWarning
 
 if TYPE_CHECKING:
+    from unghost.attribution.comparison import Comparison
     from unghost.attribution.explainer import Explainer
     from unghost.attribution.explanation import Explanation
     from unghost.attribution.generation import trace_generation
+    from unghost.attribution.segmentation import Segmentation
     from unghost.attribution.settings import OSP
     from unghost.runs.folder import Run, load_run
     from unghost.runs.job import run
 
 __all__ = [
     "OSP",
+    "Comparison",
     "Explainer",
     "Explanation",
     "Run",
+    "Segmentation",
     "UnghostError",
     "UnghostWarning",
     "load_run",
@@ -27,10 +31,12 @@ __all__ = [
 
 # Imported on first use, so that `unghost --help` does not wait for torch.
 _LAZY_NAMES = {
+    "Comparison": "unghost.attribution.comparison",
     "Explainer": "unghost.attribution.explainer",
     "Explanation": "unghost.attribution.explanation",
     "OSP": "unghost.attribution.settings",
     "Run": "unghost.runs.folder",
+    "Segmentation": "unghost.attribution.segmentation",
     "load_run": "unghost.runs.folder",
     "run": "unghost.runs.job",
     "trace_generation": "unghost.attribution.generation",

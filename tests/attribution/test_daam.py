@@ -131,3 +131,10 @@ def test_tune_searches_beta_and_explain_takes_its_preset(saved, coco, run_cli, t
     settings = json.loads((tmp_path / "unghost-out/a.json").read_text())["settings"]
     assert (settings["method"], settings["osp"]["beta"]) == ("daam", trials[0]["beta"])
     assert np.load(tmp_path / "unghost-out/a.npz")["maps"].shape == (1, 30, 44)
+
+
+def test_prompts_cannot_compete(explainer):
+    with pytest.raises(UnghostError, match="segment needs CLIP or SigLIP"):
+        explainer.segment(IMAGE, WORDS)
+    with pytest.raises(UnghostError, match="compare needs CLIP or SigLIP"):
+        explainer.compare(IMAGE, "dog", "cat")

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Unpack, cast
 
 import torch
@@ -11,12 +11,14 @@ from PIL import Image
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost.attribution.comparison import Comparer, Comparison, as_pair
 from unghost.attribution.explanation import Explanation, explanations
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import TextSpace
 from unghost.attribution.plan import Plan, as_prompts, view_encoder
 from unghost.attribution.presets import Options, open_preset, resolve
 from unghost.attribution.queries import EmbeddingPlan, WordPlan
+from unghost.attribution.segmentation import Segmentation, Segmenter, as_contenders
 from unghost.attribution.settings import Settings
 from unghost.data.images import ImageLike, load_image
 from unghost.dictionary.embedder import TextEmbedder
@@ -113,7 +115,65 @@ class Explainer:
             each for batch in batches for each in explanations(batch, plan.apply(encode(batch)))
         )
 
+    def segment(
+        self,
+        image: ImageLike,
+        prompts: str | Iterable[str],
+        *,
+        within: str | None = None,
+        **options: Unpack[Options],
+    ) -> Segmentation:
+        """Give each pixel to one of the prompts, or to none. Unlike in `explain`, they compete.
+
+        Args:
+            image: A path, a PIL image, an array or a tensor.
+            prompts: What to look for, such as ["dog", "sheep", "grass"].
+            within: A whole, such as "person", that the prompts are parts of.
+            options: `preset`, `osp`, `size`, `tiles`, `layers` and `template`, as for `explain`.
+        """
+        batch = [load_image(image)]
+        return next(self.segmenter(prompts, within, options)(batch))
+
+    def compare(
+        self, image: ImageLike, first: str, second: str, **options: Unpack[Options]
+    ) -> Comparison:
+        """Which pixels favour the first prompt over the second, and which one the model prefers.
+
+        Args:
+            image: A path, a PIL image, an array or a tensor.
+            first: A prompt, such as "white stork". The map is positive where it is favoured.
+            second: The other, such as "black stork".
+            options: `preset`, `method`, `size`, `tiles`, `layers` and `template`, as for `explain`.
+        """
+        batch = [load_image(image)]
+        return next(self.comparer([first, second], options)(batch))
+
     # The rest serves unghost's own jobs, and may change.
+
+    def segmenter(
+        self, prompts: str | Iterable[str], within: str | None, options: Options
+    ) -> Segmenter:
+        listed = as_contenders(prompts, within)
+        _refuse(
+            options, ("scale", "threshold"), "segment gives each pixel to the prompt that leads"
+        )
+        model = self.dual_encoder("segment")
+        # A preset's scale must not decide the precision, and with it the labels.
+        settings = self.settings(options | {"scale": "calibrated"})
+        if settings.method != "densecam":
+            raise UnghostError(
+                f"segment is defined for densecam, not {settings.method}: leave out the method, or "
+                "the preset that chooses it."
+            )
+        return Segmenter(model, partial(self.plan, settings=settings), listed, within)
+
+    def comparer(self, prompts: Sequence[str], options: Options) -> Comparer:
+        pair = as_pair(prompts)
+        _refuse(options, ("osp", "scale", "threshold"), "compare gives the plain prompts' raw map")
+        model = self.dual_encoder("compare")
+        settings = self.settings(options | {"osp": False, "scale": "raw"})
+        vocabulary = self.text_space(settings.template).vocabulary
+        return Comparer(model, self.embedding_plan(pair, settings), vocabulary)
 
     def explain_variants(
         self, image: ImageLike, prompts: str | Iterable[str], variants: Sequence[Settings]
@@ -186,6 +246,13 @@ class DeferredExplainer(Explainer):
     @cached_property
     def adapter(self) -> ImageModel:  # type: ignore[override]
         return self._load().adapter
+
+
+def _refuse(options: Options, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        value = options.get(name)
+        if value is not None and value is not False:
+            raise UnghostError(f"{reason}: leave out {name}.")
 
 
 def _batches(images: Iterable[ImageLike], size: int) -> Iterator[list[Image.Image]]:

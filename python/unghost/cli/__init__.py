@@ -13,7 +13,17 @@ from typing import Annotated
 import typer
 
 import unghost
-from unghost.cli import concepts, dictionary, evaluate, explain, leakage, report, run
+from unghost.cli import (
+    compare,
+    concepts,
+    dictionary,
+    evaluate,
+    explain,
+    leakage,
+    report,
+    run,
+    segment,
+)
 from unghost.cli.app import serve
 from unghost.cli.doctor import doctor
 from unghost.cli.options import with_ray_address
@@ -24,6 +34,8 @@ USER_ERROR = 2
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(explain.demo)
 app.command()(explain.explain)
+app.command()(segment.segment)
+app.command()(compare.compare)
 app.command()(run.run)
 app.command()(report.report)
 app.command()(evaluate.evaluate)

@@ -1,7 +1,7 @@
 """The loop of the commands that write files for each image of a source."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from PIL import Image
 
     from unghost.data.sources import NamedImage
+
+BatchSizeFlag = Annotated[int, typer.Option(min=1, help="Images in a forward pass.")]
 
 
 class Loaded(NamedTuple):
@@ -37,10 +39,12 @@ class ImageJob:
             job._fail(f"Skipped {each.item}: {each.reason}")
         return job
 
-    def read(self, shared: list[str], check: Callable[[Loaded], object]) -> Iterator[Loaded]:
+    def read(
+        self, shared: list[str], check: Callable[[Loaded], object], own_prompts: bool = True
+    ) -> Iterator[Loaded]:
         """Each image that loads and passes `check`, with the shared prompts and then its own."""
         for named in self._images:
-            prompts = shared + [own for own in named.prompts if own not in shared]
+            prompts = shared + [own for own in named.prompts if own_prompts and own not in shared]
             if not prompts:
                 raise UnghostError("There are no prompts: give -p cat, or --prompts-file FILE.")
             try:
@@ -49,6 +53,28 @@ class ImageJob:
                 self._fail(str(error))
                 continue
             yield loaded
+
+    def batches(
+        self,
+        shared: list[str],
+        check: Callable[[Loaded], object],
+        size: int,
+        own_prompts: bool = True,
+    ) -> Iterator[list[Loaded]]:
+        """As `read`, in runs of up to `size` images that have the same prompts."""
+        batch: list[Loaded] = []
+        try:
+            for each in self.read(shared, check, own_prompts):
+                if batch and (len(batch) == size or each.prompts != batch[0].prompts):
+                    yield batch
+                    batch = []
+                batch.append(each)
+        except UnghostError:
+            if batch:
+                yield batch  # the images before the error still get their results
+            raise
+        if batch:
+            yield batch
 
     def report(self, summary: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
         if self._as_json:

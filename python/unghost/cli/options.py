@@ -57,6 +57,24 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flat
 
 
+def without_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Leave out those flags of a group that mean nothing to a command. They keep their defaults."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        parameters = inspect.signature(command).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.name in names}
+
+        @functools.wraps(command)
+        def fewer(**flags: Any) -> None:
+            command(**flags, **defaults)
+
+        kept = [p for p in parameters if p.name not in names]
+        fewer.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
+        return fewer
+
+    return decorate
+
+
 @dataclass
 class ModelFlags:
     model: Annotated[

@@ -1,0 +1,168 @@
+"""Which pixels favour one prompt over another."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from unghost._utils.errors import UnghostError
+from unghost._utils.storage import free_paths, make_folder, write_atomically, write_json
+from unghost.attribution.grids import resize
+from unghost.attribution.plan import as_prompts, view_encoder
+from unghost.attribution.queries import EmbeddingPlan
+from unghost.data.labels import readable
+from unghost.models.base import ImageModel
+
+FORMAT, FORMAT_VERSION = "unghost-comparison", 1
+_SUFFIXES = {"figure": ".png", "arrays": ".npz", "json": ".json"}
+_REFERENCE_PAIRS = 4
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """A signed map. Tensors are float32 and on the CPU, wherever the model ran."""
+
+    image: Image.Image
+    """The photo as it was read: upright and RGB."""
+    first: str
+    second: str
+    grid: Tensor
+    """[h, w], at the model's resolution and in the method's raw units."""
+    margin: float
+    """The model's own image-text cosine for the first prompt, less that for the second."""
+    reference: float
+    """How far from zero the map of two unrelated words gets in this image, on average."""
+    model: str
+    method: str
+    _described: dict[str, Any]
+
+    @cached_property
+    def map(self) -> Tensor:
+        """[H, W], at the image's own size: positive where the pixels favour the first prompt."""
+        return resize(self.grid, (self.image.height, self.image.width))
+
+    @property
+    def preferred(self) -> str | None:
+        """The prompt with the higher cosine, or `None` in a tie."""
+        return self.first if self.margin > 0 else self.second if self.margin < 0 else None
+
+    @property
+    def limit(self) -> float:
+        """The value that pictures draw in full colour.
+
+        The map's own peak alone would make two synonyms look as far apart as any two words.
+        """
+        return max(self.reference, float(self.grid.abs().max()))
+
+    def overlay(self) -> Image.Image:
+        """The photo at its own size, in grey: red for the first prompt, blue for the second."""
+        from unghost.attribution.comparison_figure import overlay  # matplotlib is slow to import
+
+        return overlay(self, self.image)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the map, as JSON."""
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "model": self.model,
+            "width": self.image.width,
+            "height": self.image.height,
+            "settings": deepcopy(self._described),
+            "first": self.first,
+            "second": self.second,
+            "margin": self.margin,
+            "preferred": self.preferred,
+            "highest": float(self.grid.max()),
+            "lowest": float(self.grid.min()),
+            "reference": self.reference,
+        }
+
+    def save(self, folder: str | os.PathLike[str], *, name: str = "comparison") -> dict[str, Any]:
+        """Write a figure, the arrays, and JSON, which is returned.
+
+        `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
+        """
+        from unghost.attribution.comparison_figure import draw_png
+
+        paths = free_paths(make_folder(folder), Path(name).stem, _SUFFIXES)
+        np.savez(arrays := io.BytesIO(), grid=self.grid.numpy(), map=self.map.numpy())
+        write_atomically(paths["arrays"], arrays.getvalue())
+        write_atomically(paths["figure"], draw_png(self, dpi=150))
+        files = {kind: str(path) for kind, path in paths.items()}
+        write_json(paths["json"], summary := self.to_dict() | {"image": name, "files": files})
+        return summary
+
+    def _repr_png_(self) -> bytes:
+        from unghost.attribution.comparison_figure import draw_png
+
+        return draw_png(self, dpi=100)
+
+    def __repr__(self) -> str:
+        return f"Comparison({self.first!r}, {self.second!r}, margin={self.margin:+.4f})"
+
+
+def as_pair(prompts: Sequence[str]) -> list[str]:
+    """The prompts, checked as far as they can be without a model."""
+    if len(prompts) != 2:
+        raise UnghostError(
+            f"compare takes two prompts, the first and the second, not {len(prompts):,}."
+        )
+    first, second = as_prompts(prompts)
+    if readable(first) == readable(second):
+        raise _same_text(first, second)
+    return [first, second]
+
+
+def _same_text(first: str, second: str) -> UnghostError:
+    return UnghostError(
+        f"The model reads {first!r:.60} and {second!r:.60} as the same text: give two that differ."
+    )
+
+
+class Comparer:
+    """The text side of `compare`, worked out once for any number of images."""
+
+    def __init__(self, model: ImageModel, pair: EmbeddingPlan, vocabulary: Tensor) -> None:
+        self._first, self._second = pair.prompts
+        difference = pair.targets[:1] - pair.targets[1:]
+        if not difference.any():
+            raise _same_text(*pair.prompts)
+        words = vocabulary[:: len(vocabulary) // (2 * _REFERENCE_PAIRS)][: 2 * _REFERENCE_PAIRS]
+        vectors = torch.cat([difference, words[:_REFERENCE_PAIRS] - words[_REFERENCE_PAIRS:]])
+        names = ["difference", *["reference"] * _REFERENCE_PAIRS]
+        self._plan = pair.for_vectors(names, vectors)
+        self._opposite = None if pair.method.linear else pair.for_vectors(names, -vectors)
+        self._encode = view_encoder(model, [self._plan])
+
+    def __call__(self, images: Sequence[Image.Image]) -> Iterator[Comparison]:
+        """From one forward pass. Each result is a copy, so it does not keep the batch alive."""
+        plan, activations = self._plan, self._encode(images)
+        maps = plan.apply(activations).cpu()
+        assert maps.scores is not None
+        signed = maps.raw
+        if self._opposite:  # ReLU(x) - ReLU(-x) = x
+            signed = signed - self._opposite.apply(activations).cpu().raw
+        unused = "osp", "scale", "threshold", "presence"
+        described = {name: value for name, value in plan.describe().items() if name not in unused}
+        for image, grids, cosines in zip(images, signed, maps.scores.similarity, strict=True):
+            yield Comparison(
+                image,
+                self._first,
+                self._second,
+                grids[0].clone(),
+                float(cosines[0]),
+                float(grids[1:].abs().amax((1, 2)).mean()),
+                plan.model_name,
+                plan.settings.method,
+                described,
+            )

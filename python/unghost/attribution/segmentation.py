@@ -1,0 +1,243 @@
+"""A label for each pixel, from prompts that compete for it."""
+
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.storage import free_paths, make_folder, write_atomically, write_json
+from unghost.attribution import competition
+from unghost.attribution.explanation import MAX_MAP_VALUES
+from unghost.attribution.grids import resize
+from unghost.attribution.plan import Plan, as_prompts, view_encoder
+from unghost.attribution.presence import SEEN
+from unghost.data.labels import readable
+from unghost.models.base import ImageModel
+
+FORMAT, FORMAT_VERSION = "unghost-segmentation", 1
+MAX_LABELS = 2**16 - 1  # what a PNG can hold beside "none"
+SPECK = 0.001  # of the photo: about half a cell of the default grid
+_SUFFIXES = {"labels": ".labels.png", "overlay": ".png", "json": ".json"}
+
+
+@dataclass(frozen=True)
+class Region:
+    """Connected pixels of one label."""
+
+    prompt: str
+    index: int
+    box: tuple[int, int, int, int]
+    """Left, top, right and bottom. The last two are just outside, as `Image.crop` takes them."""
+    area: int
+    """In pixels: the region's, not the box's."""
+    score: float
+    """The prompt's greatest lead over "none" in the region. It ranks, and is no probability."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segmentation:
+    """Which prompt, if any, each pixel shows. Tensors are on the CPU, wherever the model ran."""
+
+    image: Image.Image
+    """The photo as it was read: upright and RGB."""
+    prompts: list[str]
+    leads: Tensor
+    """[prompts, h, w], at the model's resolution: how far each prompt is ahead of "none"."""
+    presence: Tensor
+    """[prompts] in 0..1: whether the model sees the prompt in the image at all."""
+    rivals: list[str | None]
+    """Per prompt that is not seen, the look-alike that the model sees there; else `None`."""
+    within: str | None
+    model: str
+    _described: dict[str, Any]
+
+    @property
+    def seen(self) -> Tensor:
+        """[prompts] bool: whether `presence` is at least one half."""
+        return self.presence >= SEEN
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """[H, W] integers, at the image's own size: an index into `prompts`, or -1 for none."""
+        return competition.label_map(self.leads, (self.image.height, self.image.width))
+
+    @cached_property
+    def masks(self) -> Tensor:
+        """[prompts, H, W] bool: each prompt's pixels. Made on first use."""
+        count, (width, height) = len(self.prompts), self.image.size
+        if count * width * height > MAX_MAP_VALUES:
+            raise UnghostError(
+                f"Masks of {width} x {height} for {count:,} prompts are over the limit of "
+                f"{MAX_MAP_VALUES:,} values: take one at a time, as `labels == index`."
+            )
+        return self.labels == torch.arange(count, device="cpu")[:, None, None]
+
+    @cached_property
+    def areas(self) -> Tensor:
+        """[prompts]: how many pixels each has."""
+        return torch.bincount(self.labels.flatten().long() + 1, minlength=len(self.prompts) + 1)[1:]
+
+    @cached_property
+    def boxes(self) -> list[Region]:
+        """One for each connected region but specks, the highest score first."""
+        from scipy import ndimage
+
+        labels, found = self.labels.numpy(), list[Region]()
+        for index, extent in enumerate(ndimage.find_objects(labels + 1)):
+            if extent is not None and self.areas[index] >= SPECK * labels.size:
+                found += self._regions(index, extent)
+        return sorted(found, key=lambda region: -region.score)
+
+    def _regions(self, index: int, extent: tuple[slice, slice]) -> Iterator[Region]:
+        from scipy import ndimage
+
+        labels, top, left = self.labels.numpy(), extent[0].start, extent[1].start
+        numbers, _ = ndimage.label(labels[extent] == index, np.ones((3, 3)))
+        lead = resize(self.leads[index], (self.image.height, self.image.width)).numpy()[extent]
+        for number, (rows, columns) in enumerate(ndimage.find_objects(numbers), 1):
+            values = lead[rows, columns][numbers[rows, columns] == number]
+            if values.size >= SPECK * labels.size:
+                box = left + columns.start, top + rows.start, left + columns.stop, top + rows.stop
+                yield Region(self.prompts[index], index, box, values.size, float(values.max()))
+
+    def overlay(self) -> Image.Image:
+        """The photo at its own size, in grey, with each prompt's pixels coloured and named."""
+        from unghost.attribution.segmentation_figure import overlay  # matplotlib is slow to import
+
+        return overlay(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the pixels, as JSON."""
+        keys = "prompt", "presence", "seen", "rival", "area"
+        presence, seen, areas = (each.tolist() for each in (self.presence, self.seen, self.areas))
+        rows = zip(self.prompts, presence, seen, self.rivals, areas, strict=True)
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "model": self.model,
+            "width": self.image.width,
+            "height": self.image.height,
+            "settings": deepcopy(self._described),
+            "within": self.within,
+            "prompts": [dict(zip(keys, row, strict=True)) for row in rows],
+            "boxes": [asdict(region) | {"box": list(region.box)} for region in self.boxes],
+        }
+
+    def save(self, folder: str | os.PathLike[str], *, name: str = "segmentation") -> dict[str, Any]:
+        """Write the labels and the overlay as PNG, and JSON, which is returned.
+
+        `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
+        """
+        paths = free_paths(make_folder(folder), Path(name).stem, _SUFFIXES)
+        write_atomically(paths["labels"], _png(self._label_image()))
+        write_atomically(paths["overlay"], _png(self.overlay()))
+        files = {kind: str(path) for kind, path in paths.items()}
+        write_json(paths["json"], summary := self.to_dict() | {"image": name, "files": files})
+        return summary
+
+    def _label_image(self) -> Image.Image:
+        """Each label plus one. A palette changes no value, and lets a viewer show them."""
+        from unghost.attribution.segmentation_figure import palette
+
+        values = self.labels.numpy() + 1
+        if len(self.prompts) > 255:
+            return Image.fromarray(values.astype(np.uint16))
+        image = Image.fromarray(values.astype(np.uint8))
+        image.putpalette(palette(self).tobytes())
+        return image
+
+    def _repr_png_(self) -> bytes:
+        from unghost.attribution.segmentation_figure import draw_png
+
+        return draw_png(self)
+
+    def __repr__(self) -> str:
+        shares = self.areas / self.labels.numel()
+        won = [i for i in shares.argsort(descending=True, stable=True).tolist() if shares[i]]
+        parts = [f"{self.prompts[i]!r}: {shares[i]:.1%}" for i in won[:8]]
+        parts += ["..."] if len(won) > len(parts) else []
+        none = float((self.labels == competition.NONE).float().mean())
+        return f"Segmentation({', '.join([*parts, f'none: {none:.1%}'])})"
+
+
+def _png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def as_contenders(prompts: str | Iterable[str], within: str | None) -> list[str]:
+    """The prompts, checked as far as they can be without a model."""
+    listed = as_prompts(prompts, MAX_LABELS)
+    if within is None:
+        return listed
+    if not isinstance(within, str) or not within.strip():
+        raise UnghostError(f"within must name one whole, such as 'person', not {within!r:.60}.")
+    if _key(within) in map(_key, listed):
+        raise UnghostError(f"{within!r:.60} cannot be a part of itself: take it off the prompts.")
+    return listed
+
+
+def _key(prompt: str) -> str:
+    return readable(prompt).casefold()
+
+
+class Segmenter:
+    """The text side of `segment`, worked out once for any number of images."""
+
+    def __init__(
+        self,
+        model: ImageModel,
+        plan_for: Callable[[list[str]], Plan],
+        prompts: list[str],
+        within: str | None,
+    ) -> None:
+        self._prompts, self._within = prompts, within
+        # A repeat stays out of the contest, where it would take the lead from its twin.
+        firsts: dict[str, int] = {}
+        first = [firsts.setdefault(_key(p), i) for i, p in enumerate(self._prompts)]
+        self._rows = np.unique(first, return_inverse=True)[1].tolist()
+        self._repeats = [i for i, earlier in enumerate(first) if earlier != i]
+        if self._repeats:
+            named = ", ".join(f"{self._prompts[i]!r:.40}" for i in self._repeats[:5])
+            named += f" and {len(self._repeats) - 5} more" if len(self._repeats) > 5 else ""
+            message = f"A repeated prompt gets no pixels, since the first takes them: {named}."
+            warnings.warn(message, UnghostWarning, stacklevel=4)
+        asked = [self._prompts[i] for i in firsts.values()]
+        if within is not None:
+            asked = competition.part_prompts([readable(p) for p in asked], readable(within))
+        self._plan = plan_for(asked)
+        self._encode = view_encoder(model, [self._plan], half=True)
+
+    def __call__(self, images: Sequence[Image.Image]) -> Iterator[Segmentation]:
+        """From one forward pass. Each result is a copy, so it does not keep the batch alive."""
+        plan, rows = self._plan, self._rows
+        maps = plan.apply(self._encode(images))
+        leads = competition.leads(maps, within=self._within is not None).cpu()
+        scores = maps.cpu().scores
+        assert scores is not None
+        described = {k: v for k, v in plan.describe().items() if k not in ("scale", "threshold")}
+        for i, image in enumerate(images):
+            own = leads[i, rows]
+            own[self._repeats] = -1
+            rivals = [None if r < 0 else plan.words[r] for r in scores.rival[i, rows].tolist()]
+            yield Segmentation(
+                image,
+                list(self._prompts),
+                own,
+                scores.presence[i, rows],
+                rivals,
+                self._within,
+                plan.model_name,
+                described,
+            )

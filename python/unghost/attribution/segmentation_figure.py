@@ -1,0 +1,133 @@
+"""Draws a segmentation: its colours, the overlay, and a figure with a legend."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.colors import hsv_to_rgb
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+from scipy import ndimage
+
+from unghost._utils.plotting import png
+from unghost._utils.text import printable
+
+if TYPE_CHECKING:
+    from unghost.attribution.segmentation import Region, Segmentation
+
+MOST_NAMES = 16
+# No grey, which is left for "none".
+_COLOURS = (
+    *("#ff8c1a", "#2f7ff0", "#2fbf4f", "#e62e3c", "#a45cf0", "#ffe119"),
+    *("#22dde6", "#ff6ec7", "#9a5b24", "#b8f04a", "#0f8a80", "#2b2bb8"),
+    *("#ffc9a3", "#8f1040", "#d8c2ff", "#7d8000"),
+)
+_GOLDEN = 0.618034
+_OPACITY, _DIMMED = 0.5, 0.7
+_LEAST_TYPE = 11  # pixels
+
+Bounds = tuple[float, float, float, float]
+
+
+def palette(result: "Segmentation") -> np.ndarray:
+    """uint8 [1 + prompts, 3]: black for none, then a colour for each prompt.
+
+    A few prompts keep their colours from photo to photo. Of many, the largest get the clearest.
+    """
+    count = len(result.prompts)
+    steps = np.arange(count)
+    hsv = np.stack([steps * _GOLDEN % 1, 0.85 - 0.2 * (steps % 3), 1 - 0.25 * (steps % 2)], 1)
+    colours = (hsv_to_rgb(hsv) * 255).round().astype(np.uint8)
+    colours[: len(_COLOURS)] = [ImageColor.getrgb(colour) for colour in _COLOURS[:count]]
+    if count > len(_COLOURS):
+        colours = colours[np.argsort(_largest_first(result))]
+    return np.concatenate([np.zeros((1, 3), np.uint8), colours])
+
+
+def overlay(result: "Segmentation") -> Image.Image:
+    values, colours = result.labels.numpy().astype(np.int32) + 1, palette(result)
+    line = max(1, round(min(values.shape) / 300))
+    opacity = np.full(values.shape, round(255 * _OPACITY), np.uint8)
+    for alpha, own in ((opacity, values), (opacity.T, values.T)):
+        edge = own[line:] != own[:-line]
+        alpha[line:][edge] = alpha[:-line][edge] = 255
+    opacity[values == 0] = round(255 * (1 - _DIMMED))
+    grey = result.image.convert("L").convert("RGB")
+    picture = Image.composite(Image.fromarray(colours[values]), grey, Image.fromarray(opacity))
+    _write_names(picture, result, colours[1:])
+    return picture
+
+
+def _write_names(picture: Image.Image, result: "Segmentation", colours: np.ndarray) -> None:
+    """On each prompt's largest region, or just above or below a name that is there already."""
+    size = max(_LEAST_TYPE, round(max(picture.size) / 45))
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+    draw, taken = ImageDraw.Draw(picture), list[Bounds]()
+    largest: dict[int, Region] = {}
+    for region in sorted(result.boxes, key=lambda region: -region.area):
+        largest.setdefault(region.index, region)
+    for region in largest.values():
+        text = " ".join(printable(region.prompt, 24).split())
+        width, height = font.getlength(text) + size / 2, 1.4 * size
+        if width > picture.width or height > picture.height:
+            continue
+        x, y = _innermost(result.labels.numpy(), region)
+        left = min(max(x - width / 2, 0), picture.width - width)
+        tops = (min(max(y + (n - 0.5) * height, 0), picture.height - height) for n in (0, -1, 1))
+        places = ((left, top, left + width, top + height) for top in tops)
+        if place := next((p for p in places if not any(_overlap(p, t) for t in taken)), None):
+            taken.append(place)
+            colour = colours[region.index]
+            ink = "black" if colour @ (0.299, 0.587, 0.114) > 125 else "white"
+            draw.rounded_rectangle(place, size / 4, tuple(colour.tolist()), "black")
+            draw.text((left + width / 2, place[1] + height / 2), text, ink, font, anchor="mm")
+
+
+def _innermost(labels: np.ndarray, region: "Region") -> tuple[int, int]:
+    """The x and y that is farthest from the edge: a ring's centre is not on the ring."""
+    left, top, right, bottom = region.box
+    step = max(1, min(right - left, bottom - top) // 64)
+    inside = np.pad(labels[top:bottom:step, left:right:step] == region.index, 1)
+    depth = ndimage.distance_transform_edt(inside)[1:-1, 1:-1]
+    deepest = np.argwhere(depth == depth.max())
+    y, x = deepest[len(deepest) // 2].tolist()
+    return left + x * step, top + y * step
+
+
+def _overlap(a: Bounds, b: Bounds) -> bool:
+    return min(a[2], b[2]) - max(a[0], b[0]) > 1 and min(a[3], b[3]) - max(a[1], b[1]) > 1
+
+
+def _largest_first(result: "Segmentation") -> np.ndarray:
+    return np.lexsort((-result.presence.numpy(), -result.areas.numpy()))
+
+
+def draw_png(result: "Segmentation") -> bytes:
+    picture, colours, order = overlay(result), palette(result)[1:], _largest_first(result)
+    picture.thumbnail((1000, 1000))
+
+    def entry(i: int) -> Patch:
+        name, area, rival = printable(result.prompts[i], 28), int(result.areas[i]), result.rivals[i]
+        if area:
+            share = area / result.labels.numel()
+            return Patch(facecolor=colours[i] / 255, label=f"{name}: {share:.1%}")
+        why = "no pixels" if result.seen[i] else "not seen"
+        why += f" (rival: {printable(rival, 20)})" if rival else ""
+        return Patch(facecolor="none", edgecolor="#9aa0a6", label=f"{name}: {why}")
+
+    def draw() -> Figure:
+        entries = [entry(i) for i in order[:MOST_NAMES]]
+        if len(order) > MOST_NAMES:
+            entries.append(Patch(color="none", label=f"and {len(order) - MOST_NAMES:,} more"))
+        height = max(5.5 * min(picture.height / picture.width, 1), 0.22 * len(entries) + 0.5)
+        width = 5.5 * min(max(picture.width / picture.height, 0.3), 1)
+        figure = Figure(figsize=(width + 3, height), layout="constrained")
+        axes = figure.add_subplot()
+        axes.imshow(picture)
+        axes.set_axis_off()
+        title = result.within and f"Parts of {printable(result.within, 28)}"
+        figure.legend(handles=entries, loc="outside right upper", frameon=False, title=title)
+        return figure
+
+    return png(draw, dpi=100)

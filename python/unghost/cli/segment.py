@@ -1,0 +1,80 @@
+"""`unghost segment`."""
+
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from unghost._utils.storage import make_folder
+from unghost.cli.explain import OutFlag
+from unghost.cli.image_job import BatchSizeFlag, ImageJob
+from unghost.cli.options import (
+    ImageRootFlag,
+    JsonFlag,
+    MapFlags,
+    ModelFlags,
+    PromptFlags,
+    SourceArgument,
+    with_flag_groups,
+    without_flags,
+)
+from unghost.cli.printing import print_line, print_table
+
+if TYPE_CHECKING:
+    from unghost.attribution.segmentation import Segmenter
+
+
+@without_flags("scale", "threshold", "presence", "beta", "mode")
+@with_flag_groups
+def segment(
+    source: SourceArgument,
+    prompts: PromptFlags,
+    model: ModelFlags,
+    maps: MapFlags,
+    within: Annotated[
+        str | None, Option(help="The whole that the prompts are parts of, such as person.")
+    ] = None,
+    images: ImageRootFlag = None,
+    batch_size: BatchSizeFlag = 8,
+    out: OutFlag = Path("unghost-segments"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Give each pixel to one of the prompts, or to none."""
+    from unghost.attribution.explainer import DeferredExplainer
+    from unghost.attribution.segmentation import as_contenders
+
+    given, options, explainer = prompts.given() or [], maps.options(), DeferredExplainer(model.load)
+    if given:
+        as_contenders(given, within)
+
+    @lru_cache(1)
+    def segmenter(*asked: str) -> "Segmenter":
+        return explainer.segmenter(asked, within, options)
+
+    job = ImageJob.open(source, images, as_json)
+    for batch in job.batches(given, lambda each: as_contenders(each.prompts, within), batch_size):
+        folder = make_folder(out)
+        results = segmenter(*batch[0].prompts)([each.image for each in batch])
+        for each, result in zip(batch, results, strict=True):
+            job.report(result.save(folder, name=each.name), _print_summary)
+    job.finish()
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    pixels, boxes = summary["width"] * summary["height"], summary["boxes"]
+    counts = Counter(box["index"] for box in boxes)
+    rows = [
+        (
+            p["prompt"],
+            f"{p['area'] / pixels:.1%}",
+            str(counts[i]),
+            f"{p['presence']:.2f}",
+            p["rival"] or "",
+        )
+        for i, p in enumerate(summary["prompts"])
+    ]
+    print_line(summary["image"])
+    print_table(("prompt", "area", "boxes", "presence", "rival"), rows)
+    print_line("Wrote " + ", ".join(summary["files"].values()))
