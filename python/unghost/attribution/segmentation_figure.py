@@ -12,6 +12,7 @@ from scipy import ndimage
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable
+from unghost.attribution.explanation import verdict
 
 if TYPE_CHECKING:
     from unghost.attribution.segmentation import Region, Segmentation
@@ -112,8 +113,7 @@ def draw_png(result: "Segmentation") -> bytes:
         if area:
             share = area / result.labels.numel()
             return Patch(facecolor=colours[i] / 255, label=f"{name}: {share:.1%}")
-        why = "no pixels" if result.seen[i] else "not seen"
-        why += f" (rival: {printable(rival, 20)})" if rival else ""
+        why = "no pixels" if result.seen[i] else verdict(False, rival and printable(rival, 20))
         return Patch(facecolor="none", edgecolor="#9aa0a6", label=f"{name}: {why}")
 
     def draw() -> Figure:

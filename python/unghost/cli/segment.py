@@ -63,6 +63,8 @@ def segment(
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    from unghost.attribution.explanation import verdict
+
     pixels, boxes = summary["width"] * summary["height"], summary["boxes"]
     counts = Counter(box["index"] for box in boxes)
     rows = [
@@ -71,10 +73,10 @@ def _print_summary(summary: dict[str, Any]) -> None:
             f"{p['area'] / pixels:.1%}",
             str(counts[i]),
             f"{p['presence']:.2f}",
-            p["rival"] or "",
+            verdict(p["seen"], p["rival"]),
         )
         for i, p in enumerate(summary["prompts"])
     ]
     print_line(summary["image"])
-    print_table(("prompt", "area", "boxes", "presence", "rival"), rows)
+    print_table(("prompt", "area", "boxes", "presence", "verdict"), rows)
     print_line("Wrote " + ", ".join(summary["files"].values()))
