@@ -9,6 +9,7 @@ import torch
 import unghost
 from support.runs import results
 from unghost import UnghostError
+from unghost.attribution import competition
 from unghost.runs import measures, shards
 
 PROMPTS = ["cat", "sheep", "bus"]
@@ -43,6 +44,19 @@ def test_each_image_has_its_own_whatever_maps_are_kept(start, explainer, photos,
         run.label_map("0003.png")
 
 
+@pytest.mark.parametrize("within", [None, "soft_toy"])
+def test_they_come_from_the_leads_of_segment(start, explainer, photos, monkeypatch, within):
+    leads = []
+    monkeypatch.setattr(
+        measures, "label_map", lambda a: leads.append(a) or competition.label_map(a)
+    )
+    run = start(images=[photos / "0002.png"], segment=True, within=within)
+    alone = explainer.segment(photos / "0002.png", PROMPTS, within=within).leads
+    torch.testing.assert_close(leads[0][0], alone)
+    labels, _ = run.label_map(run.table["image"][0].as_py())
+    np.testing.assert_array_equal(labels, competition.label_map(alone))
+
+
 def test_padding_never_wins_and_late_rows_keep_their_number(start, coco, monkeypatch):
     def last_leads(maps, within):
         return torch.ones_like(maps.raw).cumsum(1)
@@ -62,11 +76,13 @@ def test_padding_never_wins_and_late_rows_keep_their_number(start, coco, monkeyp
 
 @pytest.mark.usefixtures("brightest_leads")
 def test_parts_compete_and_their_whole_does_not(run_cli, model_folder, explainer, photos):
-    flags = ["-p", "head", "-p", "arm", "--within", "person", "--model", model_folder]
-    assert run_cli("run", photos / "0001.png", *flags, "--out", "out").status == 0
+    (manifest := photos / "list.csv").write_text("image,label\n0001.png,left arm\n")
+    flags = ["-p", "head", "-p", "left_arm", "--within", "person", "--model", model_folder]
+    assert run_cli("run", manifest, *flags, "--out", "out").status == 0
     run = unghost.load_run("out")
     labels, prompts = run.label_map(run.table["image"][0].as_py())
-    assert prompts == run.table["prompt"].to_pylist() == ["person's head", "person's arm", "person"]
+    assert prompts == ["person's head", "person's left arm", "person"]
+    assert run.table["labelled"].to_pylist() == [False, True, False]
     np.testing.assert_array_equal(labels, brightest(explainer, photos / "0001.png", prompts[:2]))
 
 
@@ -97,7 +113,8 @@ def test_a_run_without_them_says_so(start, photos, tmp_path):
     [
         ({"segment": True, "method": "legrad"}, "need densecam"),
         ({"segment": "person"}, "True or False"),
-        ({"within": " "}, "name the whole"),
+        ({"within": " "}, "one whole"),
+        ({"within": "Cat"}, "a part of itself"),
     ],
 )
 def test_mistakes(start, tmp_path, options, message):

@@ -199,7 +199,7 @@ class _EvaluationReader(ResultsReader):
         ]
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """The plain arm's rows. OSP changes the maps, but not the presence."""
+        """The plain arm's rows, whose presence and rivals owe nothing to the user's distractors."""
         for batch in self._scan([*_COLUMNS, "arm"], _BATCH_ROWS):
             yield batch.filter(pc.equal(batch["arm"], self.arms[0]))
 

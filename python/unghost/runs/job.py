@@ -17,7 +17,9 @@ from unghost.attribution.competition import part_prompts
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.presets import Options
+from unghost.attribution.segmentation import as_contenders
 from unghost.attribution.settings import Settings
+from unghost.data import labels
 from unghost.data.sources import Source, open_source
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
 from unghost.models.base import ImageModel, portable
@@ -107,8 +109,10 @@ class _Job:
         options: Options,
     ) -> Run:
         shared, every = _prompts(source, prompts)
+        parts: list[str] = []
         if self.within is not None:
-            shared = every = _parts(source, shared, self.within)
+            parts = _parts(source, shared, self.within)
+            shared = every = part_prompts(parts, labels.readable(self.within))
         # Before the lock, whose file would be the only change to the folder.
         if is_run(storage) and (stored := earlier_run(storage)):
             manifest.require_resumable(storage, stored, Settings().describe()["presence"])
@@ -144,8 +148,8 @@ class _Job:
                 self.batch_size,
                 memory,
                 segment=self.segment,
-                within=self.within is not None,
-                schema=shards.SCHEMAS[(stored or asked)["format_version"]],  # one for a folder
+                parts=parts,
+                schema=shards.SCHEMAS[stored["format_version"]] if stored else shards.SCHEMA,
             )
             tasks = left.tasks(self.shard_size or self._shard_size(plan, rows))
             title = f"Images ({left.done:,} done earlier)" if left.done else "Images"
@@ -209,14 +213,12 @@ def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[st
 
 
 def _parts(source: Source, parts: list[str], whole: str) -> list[str]:
-    if not isinstance(whole, str) or not whole.strip():
-        raise UnghostError(f"within is {whole!r}: name the whole, such as 'person'.")
     if own := next((item for item in source.items if item.prompts), None):
         raise UnghostError(
             f"within takes one list of parts for all images, and {own.id!r} has prompts of its "
             "own: list the images without prompts, and give the parts with -p."
         )
-    return as_prompts(part_prompts(parts, whole), MAX_RUN_PROMPTS)
+    return list(dict.fromkeys(map(labels.readable, as_contenders(parts, whole))))
 
 
 def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:

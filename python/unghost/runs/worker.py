@@ -7,7 +7,7 @@ thread stores the results of the one before.
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Orders:
     batch_size: int | None
     memory: int | None  # bytes
     segment: bool = False
-    within: bool = False  # the last prompt is the whole that the others are parts of
+    parts: Sequence[str] = ()  # if any, the plan's prompts are these as a whole's, then the whole
     schema: pa.Schema = field(default_factory=lambda: shards.SCHEMA)
 
 
@@ -76,7 +76,7 @@ class Worker:
         self._prompts = pa.array(plan.prompts, pa.string())
         self._words = pa.array(plan.words, pa.string())
         self._rows_named: dict[str, list[int]] = {}
-        for row, prompt in enumerate(plan.prompts):
+        for row, prompt in (*enumerate(plan.prompts), *enumerate(orders.parts)):
             self._rows_named.setdefault(_name(prompt), []).append(row)
 
     def __call__(self, task: Task) -> shards.Shard:
@@ -133,7 +133,9 @@ class Worker:
         orders = self._orders
         maps = self._plan.apply(activations, rows, orders.memory)
         counts = [len(shared) + len(rows) for rows in own]
-        measurement = Measurement(maps, counts, orders.keep_maps, orders.segment, orders.within)
+        measurement = Measurement(
+            maps, counts, orders.keep_maps, orders.segment, bool(orders.parts)
+        )
         return _Batch(task, [(each.item, each.checksum) for each in good], skipped, measurement)
 
     def _own_rows(self, item: Item) -> list[int]:
