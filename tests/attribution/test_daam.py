@@ -100,9 +100,8 @@ def test_the_papers_tables_are_presets(explainer):
 
 def test_evaluate_measures_the_explainers_maps(explainer, coco):
     osp, dataset = OSP(WORDS, beta=1), evaluation.open_dataset(coco)
-    result = evaluation.evaluate(
-        explainer, dataset, protocols="absent", controls="random-atoms", limit=2, osp=osp
-    )
+    result = evaluation.evaluate(explainer, dataset, controls="random-atoms", limit=2, osp=osp)
+    assert {row["protocol"] for row in result.rows()} == {"absent", "other-object"}
     row = next(row for row in result.rows() if row["arm"] == "osp")
     sample = dataset.load(row["image"])
     maps = explainer.explain(sample.image, [row["positive"], row["negative"]], osp=osp).maps
@@ -110,8 +109,13 @@ def test_evaluate_measures_the_explainers_maps(explainer, coco):
     expected = roc_auc_score(np.append(mask, np.zeros_like(mask)), maps.flatten())
     assert row["auroc"] == pytest.approx(100 * expected, abs=0.05)
     assert "presence" not in row
-    assert "Presence" not in result.table()
-    for unfit in ({"faithfulness_steps": 2}, {"controls": "random-weights"}):
+    assert not any(word in result.table() for word in ("Presence", " lit", "Segment"))
+    for unfit in (
+        {"faithfulness_steps": 2},
+        {"controls": "random-weights"},
+        {"controls": "vocabulary-mean"},
+        {"protocols": "nearest"},
+    ):
         with pytest.raises(UnghostError, match="not defined for DAAM"):
             evaluation.evaluate(explainer, dataset, **unfit)
     with pytest.raises(UnghostError, match="not defined for DAAM"):

@@ -50,10 +50,10 @@ def test_files_hold_what_the_library_gives(run, tiny):
     folder, content = Path("unghost-evaluation"), json.loads(done.out)
     assert read_json(folder / "evaluation.json") == content
     assert content["results"] == expected.to_dict()["results"]
-    rows = [{key: str(value) for key, value in row.items()} for row in expected.rows()]
+    rows = [{k: "" if v is None else str(v) for k, v in row.items()} for row in expected.rows()]
     assert read_csv(folder / "rows.csv") == rows
     for kind in ("metrics", "thresholds"):
-        for protocol in ("absent", "other-object"):
+        for protocol in ("absent", "other-object", "nearest"):
             assert Image.open(folder / f"{kind}-{protocol}.png").width > 800
 
     plain, osp = content["results"][:2]
@@ -79,7 +79,7 @@ def test_names_stay_text(run):
     assert "\x1b" not in table + done.err
 
 
-def test_a_tuned_preset_serves_every_command(run, run_cli, model_folder):
+def test_a_tuned_preset_serves_every_command(run, run_cli, model_folder, monkeypatch):
     done = run("tune", *SEARCH, "--objective", "miou", "--json", "--out", "new/preset.json")
     assert done.status == 0
     best, preset = json.loads(done.out)["trials"][0], read_json("new/preset.json")
@@ -94,6 +94,7 @@ def test_a_tuned_preset_serves_every_command(run, run_cli, model_folder):
 
     done = run_cli("explain", "données/images/0000.png", "-p", "cat", *flags)
     assert json.loads(done.out)[0]["settings"]["osp"]["max_cosine"] == best["max_cosine"]
+    monkeypatch.setattr("unghost.evaluation.sources.SEEN", 0)
     done = run_cli("leakage", "--image", "données/images/0000.png", "-p", "cat", *flags)
     assert len(json.loads(done.out)["sources"]) == best["max_atoms"]
 
@@ -143,6 +144,7 @@ def test_nothing_is_overwritten(run, command, earlier):
         (["evaluate", "--coverage", "a lot"], "--coverage"),
         (["evaluate", "--coverage", "0.5"], "a least and a greatest"),
         (["evaluate", "--control", "random"], "Unknown control"),
+        (["evaluate", "--within", ""], "must name one whole"),
         (["evaluate", "--limit", 0], "limit"),
         (["evaluate", "--faithfulness-steps", 1], "2 or more"),
         (["evaluate", "--scale", "raw"], "minmax or calibrated"),

@@ -10,6 +10,7 @@ import unghost
 from support.tiny_datasets import write_coco
 from unghost import evaluation
 from unghost._utils.storage import Storage
+from unghost.evaluation import sources
 
 IMAGE = "data/images/0000.png"
 TEXT, SOURCES, STUDY = ["-p", "a", "-p", "b"], ["--image", IMAGE, "-p", "a"], ["--dataset", "data"]
@@ -44,14 +45,16 @@ def test_labels_alone(leakage, explainer):
     assert "\x1b" not in done.out + done.err
 
 
-def test_one_image(leakage, explainer):
+def test_one_image(leakage, explainer, monkeypatch):
+    monkeypatch.setattr(sources, "default_vocabulary", tuple)
+    monkeypatch.setattr(sources, "SEEN", 0)
     flags = ["-p", NAMES[2], "-d", "$\\worse{$ road", "-d", "tree", "--method", "cam"]
     done = leakage("--image", IMAGE, *flags)
     osp = unghost.OSP(["$\\worse{$ road", "tree"])
     expected = evaluation.ghost_sources(explainer, IMAGE, NAMES[2], method="cam", osp=osp)
     assert written("sources.json") == expected.to_dict()
     arrays = np.load("unghost-leakage/sources.npz", allow_pickle=False)
-    for name in ("total", "sources", "remainder"):
+    for name in ("total", "sources", "remainder", "common"):
         np.testing.assert_allclose(arrays[name], getattr(expected, name), atol=1e-6)
     assert Image.open("unghost-leakage/sources.png").width > 600
     assert "$\\worse{$ road" in done.out

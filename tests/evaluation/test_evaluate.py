@@ -22,7 +22,9 @@ from support.slow_metrics import (
 from support.tiny_datasets import write_coco
 from support.tiny_models import METHODS, photo
 from unghost import OSP, UnghostError, UnghostWarning
+from unghost.attribution.plan import view_encoder
 from unghost.data.datasets import Sample
+from unghost.dictionary import default_vocabulary
 from unghost.evaluation import evaluate, open_dataset
 
 # Batches of other sizes round differently, which can move a pixel across a threshold.
@@ -77,18 +79,19 @@ def test_figures_follow_from_the_maps_of_explain(default, explainer, coco, proto
     assert gap == pytest.approx(gaps["osp"] - gaps["plain"], abs=ROUNDING)
 
 
-def test_presence_auroc_ranks_the_presence_of_explain(default, explainer, coco):
-    rows = select(default.rows(), protocol="absent", scale="calibrated", arm="osp")
-    scores = np.array(
-        [
-            explainer.explain(coco.load(r["image"]).image, [r["positive"], r["negative"]]).presence
-            for r in rows
-        ]
-    )
+@pytest.mark.parametrize("protocol", ["absent", "nearest"])
+def test_presence_auroc_ranks_the_presence_of_explain(default, explainer, coco, protocol):
+    rows = select(default.rows(), protocol=protocol, scale="calibrated", arm="osp")
+    explained = [
+        explainer.explain(coco.load(r["image"]).image, [r["positive"], r["negative"]]) for r in rows
+    ]
+    assert [[r["rival"], r["negative_rival"]] for r in rows] == [each.rivals for each in explained]
+    scores = np.array([each.presence for each in explained])
     reported = [[row["presence"], row["negative_presence"]] for row in rows]
     np.testing.assert_allclose(reported, scores, atol=1e-4)
     expected = roc_auc_score(np.tile([1, 0], len(rows)), scores.ravel())
-    assert default.metric("presence_auroc") == pytest.approx(100 * expected)
+    assert default.metric("presence_auroc", protocol=protocol) == pytest.approx(100 * expected)
+    assert default.metric("auroc") == default.metric("auroc", protocol="absent")
     with pytest.raises(UnghostError, match="no 'presence_auroc'"):
         default.metric("presence_auroc", protocol="other-object")
 
@@ -152,7 +155,7 @@ def test_one_image_cannot_be_cross_validated(explainer, coco):
 
 def test_intervals_match_plain_resampling_of_images(explainer, tmp_path, monkeypatch):
     # With the usual 1,000, the ends' own noise would be near half of the tolerance.
-    monkeypatch.setattr("unghost.evaluation.summary.RESAMPLES", 10_000)
+    monkeypatch.setattr("unghost.evaluation.bootstrap.RESAMPLES", 10_000)
     # With three negatives an image has six related pairs: resampling pairs would be too narrow.
     dataset = write_coco(tmp_path, images=20)
     result = evaluate(explainer, dataset, negatives=3, cut="settings", **QUICK)
@@ -202,17 +205,34 @@ def test_labels_never_reach_a_map(explainer, coco):
 def test_controls_add_arms_and_disturb_nothing(tiny, coco, kind):
     explainer, arguments = tiny(kind).explainer, {"limit": 2, "osp": OSP(["road", "tree"]), **QUICK}
     before = evaluate(explainer, coco, **arguments)
-    controls = ["random-atoms", "random-weights"]
+    controls = ["random-atoms", "random-weights", "vocabulary-mean"]
     result, again = (evaluate(explainer, coco, controls=controls, **arguments) for _ in range(2))
     assert result.to_dict() == again.to_dict()
     assert result.to_dict()["results"][:2] == before.to_dict()["results"]
-    assert len({result.metric("auroc", arm=arm) for arm in ("plain", "osp", *controls)}) == 4
+    assert len({result.metric("auroc", arm=arm) for arm in ("plain", "osp", *controls)}) == 5
     # Presence depends on the weights, and not on the atoms.
     seen = {
         arm: [row["presence"] for row in select(result.rows(), arm=arm)]
-        for arm in ("plain", *controls)
+        for arm in ("osp", *controls)
     }
-    assert seen["plain"] == seen["random-atoms"] != seen["random-weights"]
+    assert seen["osp"] == seen["random-atoms"] == seen["vocabulary-mean"] != seen["random-weights"]
+
+
+def test_the_mean_control_maps_the_prompt_less_the_vocabularys_mean(tiny, coco):
+    built, options = tiny("transformers-siglip"), {"method": "cam", "osp": False, **QUICK}
+    explainer = built.explainer
+    result = evaluate(explainer, coco, controls="vocabulary-mean", limit=2, **options)
+    row = select(result.rows(), arm="vocabulary-mean")[0]
+    names, sample = [row["positive"], row["negative"]], coco.load(row["image"])
+    texts = [f"a photo of a {word}." for word in (*names, *default_vocabulary())]
+    embedded = library_text_embeddings(built.model, built.processor, texts).float()
+    plan = explainer.plan(names, explainer.settings({"method": "cam", "osp": False}))
+    plan = plan.for_vectors(names, embedded[:2] - embedded[2:].mean(0))
+    grids = plan.apply(view_encoder(explainer.adapter, [plan])([sample.image])).scaled("minmax")
+    maps = torch.nn.functional.interpolate(grids, (36, 48), mode="bilinear")
+    mask = sample.masks[names[0]].ravel()
+    expected = roc_auc_score(np.append(mask, np.zeros_like(mask)), maps.flatten())
+    assert row["auroc"] == pytest.approx(100 * expected, abs=ROUNDING)
 
 
 def test_a_dataset_brings_its_dictionary_unless_the_user_does(explainer, coco):
@@ -303,6 +323,9 @@ def test_rows_can_be_read_twice_at_once(default):
         ({"coverage": 0.5}, "a least and a greatest"),
         ({"negatives": 0}, "negatives"),
         ({"limit": 0}, "limit"),
+        ({"within": " "}, "must name one whole"),
+        ({"within": "Cat"}, "a part of itself"),
+        ({"within": "person", "method": "cam"}, "needs densecam"),
     ],
 )
 def test_mistakes_are_refused_before_any_image(explainer, coco, encoded, arguments, message):

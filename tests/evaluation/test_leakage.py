@@ -7,8 +7,9 @@ from scipy import stats
 from support.slow_methods import library_text_embeddings
 from support.slow_metrics import InMemory, samples_of, select
 from support.tiny_models import METHODS, photo
-from unghost import OSP, UnghostError, UnghostWarning
-from unghost.evaluation import ghost_sources, leakage, leakage_study
+from unghost import OSP, UnghostError
+from unghost.dictionary import default_vocabulary
+from unghost.evaluation import ghost_sources, leakage, leakage_study, sources
 
 LABELS = ["cat", "dog", "school bus", "pizza"]
 WORDS = ["road", "tree", "sofa"]
@@ -94,6 +95,14 @@ def test_a_study_of_one_cosine_is_refused(explainer, coco):
         leakage_study(explainer, dataset)
 
 
+@pytest.fixture
+def sees_all(monkeypatch):
+    """A random model may see none of the candidates."""
+    monkeypatch.setattr(sources, "default_vocabulary", lambda: ("cat", "road"))
+    monkeypatch.setattr(sources, "SEEN", 0)
+
+
+@pytest.mark.usefixtures("sees_all")
 @pytest.mark.parametrize("kind", ["transformers-siglip", "transformers-clip"])
 @pytest.mark.parametrize(
     ("method", "preset"),
@@ -111,27 +120,55 @@ def test_sources_and_remainder_add_up_to_the_plain_map(tiny, kind, method, prese
     assert shares == pytest.approx(1, abs=allowed)
 
 
-@pytest.mark.parametrize("method", ["densecam", "cam", "gradcam"])
-def test_each_source_is_a_distractors_own_map_times_its_coefficient(tiny, method):
-    built = tiny("transformers-siglip")
-    result = ghost_sources(built.explainer, photo(), "cat", method=method, osp=OSP(WORDS))
+@pytest.mark.usefixtures("sees_all")
+@pytest.mark.parametrize("method", ["cam", "gradcam"])
+def test_each_source_is_a_words_own_map_times_its_coefficient(tiny, method):
+    built, osp = tiny("transformers-siglip"), OSP({"cat": ["tree", "Cat", "sofa"], "dog": ["ox"]})
+    result = ghost_sources(built.explainer, photo(), "cat", method=method, osp=osp)
     words = [word for word, _ in result.removed]
-    (coefficients,), (length,), _ = least_squares(embed(built, ["cat"]), embed(built, words))
-    assert [c for _, c in result.removed] == pytest.approx(coefficients, abs=1e-4)
+    assert sorted(words) == sorted(WORDS)
+    mean = built.explainer.text_space("a photo of a {}.").vocabulary.mean(0, keepdim=True)
+    ((common, *weights),), _, _ = least_squares(
+        embed(built, ["cat"]), np.r_[mean, embed(built, words)]
+    )
+    assert [c for _, c in result.removed] == pytest.approx(sorted(weights, reverse=True), abs=1e-3)
+    assert result.common_coefficient == pytest.approx(common, abs=1e-3)
 
-    def raw(prompts, osp):
-        return built.explainer.explain(photo(), prompts, method=method, scale="raw", osp=osp).grids
+    def raw(prompts):
+        options = {"method": method, "scale": "raw", "osp": False}
+        return built.explainer.explain(photo(), prompts, **options).grids
 
-    signed = torch.cat([result.total[None], result.sources, result.remainder[None]])
-    signed = signed / torch.tensor([1, *coefficients, *length]).float()[:, None, None]
-    expected = torch.cat([raw(["cat", *words], False), raw("cat", OSP(WORDS))])
-    actual = signed if METHODS[method].linear else signed.relu()
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
+    signed = torch.cat([result.total[None], result.sources])
+    signed = signed / torch.tensor([1, *weights]).float()[:, None, None]
+    expected = raw(["cat", *words])
+    close = {"rtol": 0, "atol": 1e-3 * float(expected.abs().max())}
+    torch.testing.assert_close(
+        signed if METHODS[method].linear else signed.relu(), expected, **close
+    )
+    if METHODS[method].linear:
+        torch.testing.assert_close(
+            result.common / common, raw(default_vocabulary()).mean(0), **close
+        )
 
 
-def test_a_blank_image_with_nothing_removed_is_saved(explainer, tmp_path):
-    with pytest.warns(UnghostWarning, match="no entry"):
-        result = ghost_sources(explainer, Image.new("RGB", (900, 1)), "cat", osp=OSP({"a": ["b"]}))
+def test_the_sources_are_the_words_that_the_model_sees_best(explainer, monkeypatch):
+    words = default_vocabulary()
+    presence = explainer.explain(photo(), words, osp=False).presence
+    values, order = presence.sort(descending=True)
+    prompt, *ranked = (words[i] for i in order[:6])
+
+    def named(**options):
+        return {word for word, _ in ghost_sources(explainer, photo(), prompt, **options).removed}
+
+    monkeypatch.setattr(sources, "SEEN", float(values[5:7].mean()))
+    assert named() == named(osp=False) == set(ranked)
+    assert named(osp=OSP(max_atoms=2)) == set(ranked[:2])
+    assert named(osp=OSP(max_cosine=1e-6)) == set()
+
+
+def test_a_blank_image_with_nothing_seen_is_saved(explainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "SEEN", 2)
+    result = ghost_sources(explainer, Image.new("RGB", (900, 1)), "cat")
     result.save(tmp_path)
     assert (result.to_dict()["sources"], result.to_dict()["remainder_share"]) == ([], 0)
     assert np.load(tmp_path / "sources.npz")["sources"].shape[0] == 0

@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.slow_metrics import InMemory, samples_of
+from support.slow_methods import library_text_embeddings
+from support.slow_metrics import InMemory, samples_of, select
 from support.tiny_datasets import write_coco
 from support.tiny_models import photo
 from unghost import UnghostError, UnghostWarning
 from unghost.data.datasets import Sample
-from unghost.evaluation import evaluate
-from unghost.evaluation.protocols import PROTOCOLS, Walk
+from unghost.evaluation import ablate, evaluate
+from unghost.evaluation.protocols import Walk
 
 
-def drawn(dataset, protocols=PROTOCOLS, **arguments):
+def drawn(dataset, protocols=("absent", "other-object"), **arguments):
     return [
         (sample.id, pair.protocol, pair.positive, pair.negative)
         for sample, pairs in Walk(dataset, protocols, **arguments)
@@ -39,6 +40,24 @@ def test_negatives_are_the_absent_or_the_other_classes(coco):
     two = drawn(coco, "absent", negatives=2)
     assert len(set(two)) == len(two) == 6 * 2 * 2
     assert set(two) < set(expected)
+
+
+def test_nearest_negatives_are_the_absent_classes_of_greatest_cosine(tiny, coco):
+    built, options = tiny("transformers-siglip"), {"template": "{} here", "tiles": 1, "limit": 3}
+    dataset = InMemory(samples_of(coco), [*coco.classes, "Cat", "hot_dog", "zebra"])
+    names = [name.replace("_", " ") for name in dataset.classes]
+    text = library_text_embeddings(built.model, built.processor, [f"{n} here" for n in names])
+    options |= {"negatives": 2, "scale": "minmax"}
+    result = evaluate(built.explainer, dataset, controls="random-weights", **options)
+    ablation = ablate(built.explainer, dataset, protocol="nearest", atom_counts=[1], **options)
+    for each, arm in ((result, "plain"), (result, "random-weights"), (ablation, "1 atoms")):
+        rows = select(each.rows(), protocol="nearest", arm=arm)
+        assert len(rows) == 3 * 2 * 2
+        for first, second in zip(rows[::2], rows[1::2], strict=True):
+            order = (text @ text[names.index(first["positive"])]).argsort(descending=True)
+            present = dataset.load(first["image"]).present
+            absent = [n for n in np.array(dataset.classes)[order] if n.lower() not in present]
+            assert [first["negative"], second["negative"]] == absent[:2]
 
 
 def test_draws_follow_the_seed_and_nothing_else(coco):
@@ -96,6 +115,6 @@ def test_a_protocol_without_pairs_is_reported(explainer):
     dataset = one_image({"cat": 30})
     with pytest.warns(UnghostWarning, match="other-object"):
         result = evaluate(explainer, dataset, cut="settings")
-    assert {each["protocol"] for each in result.to_dict()["results"]} == {"absent"}
+    assert {each["protocol"] for each in result.to_dict()["results"]} == {"absent", "nearest"}
     with pytest.raises(UnghostError, match="1 without a pair"):
-        evaluate(explainer, dataset, protocols="other-object")
+        evaluate(explainer, dataset, protocols="absent", coverage=(0.5, 0.9))

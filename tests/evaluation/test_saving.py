@@ -19,7 +19,7 @@ QUICK = {"protocols": "absent", "scale": "minmax", "tiles": 1}
 @pytest.mark.parametrize("scale", ["calibrated", "minmax"])
 def test_saved_maps_are_those_of_explain(explainer, coco, tmp_path, monkeypatch, scale):
     arguments = {"methods": ["legrad", "cam"], "controls": "random-atoms", "limit": 2}
-    result = evaluate(explainer, coco, threshold=0.3, scale=scale, **arguments)
+    result = evaluate(explainer, coco, protocols="nearest", threshold=0.3, scale=scale, **arguments)
     monkeypatch.setattr(spool, "_GROUP_BYTES", 1)
     result.save(tmp_path)
     file = pq.ParquetFile(tmp_path / "maps.parquet")
@@ -38,6 +38,7 @@ def test_saved_maps_are_those_of_explain(explainer, coco, tmp_path, monkeypatch,
         np.testing.assert_allclose(grid, expected.grids[0], atol=1e-3)
         assert (row["method"], row["scale"]) == ("legrad", scale)
         assert row["labelled"] == (row["prompt"] in sample.masks)
+        assert [row["rival"]] == expected.rivals
         heat = expected.grids.numpy()
         assert [row["presence"], row["peak"], row["area"]] == pytest.approx(
             [expected.presence.item(), heat.max(), (heat > 0.3).mean()], rel=1e-2

@@ -36,7 +36,8 @@ def test_spreading_and_losing_a_worker_change_nothing(
     folder = write_coco(tmp_path, images=30)
     for broken in sorted(folder.glob("images/*"))[::4]:
         broken.write_text("no image")
-    arguments = {"controls": ["random-atoms", "random-weights"], "faithfulness_steps": 2}
+    arguments = {"controls": ["random-atoms", "random-weights", "vocabulary-mean"]}
+    arguments |= {"faithfulness_steps": 2}
     arguments |= {"limit": 11, "seed": 3, "coverage": (0.17, 0.98), "tiles": 1}
     alone = evaluate(explainer, folder, **arguments)
     counts = alone.to_dict()["images"]

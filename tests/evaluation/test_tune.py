@@ -13,7 +13,7 @@ from support.slow_metrics import (
     with_sklearn,
 )
 from unghost import OSP, UnghostError
-from unghost.evaluation import ablate, evaluate, ghost_sources, leakage, leakage_study, tune
+from unghost.evaluation import ablate, evaluate, leakage, leakage_study, tune
 
 # The small model's words are so alike that OSP often has nothing to do.
 pytestmark = pytest.mark.filterwarnings("ignore:OSP left")
@@ -88,7 +88,6 @@ def test_a_saved_preset_gives_the_tuned_maps(explainer, coco, tmp_path, source):
     actual = explainer.explain(image, "cat", preset=path)
     assert actual.maps.equal(expected.maps)
     assert actual.masks.equal(expected.masks)
-    assert ghost_sources(explainer, image, "cat", preset=path).removed == expected.removed[0]
     labels = ["cat", "dog"]
     after = leakage(explainer, labels, preset=path).after_osp
     assert after.equal(leakage(explainer, labels, osp=osp).after_osp)

@@ -187,6 +187,14 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
 
     printed = unghost_says(COMMANDS[name])
 
+    if name in EVALUATIONS:
+        summary = released / "evaluation.json"
+        summary.write_text(json.dumps(read(summary) | {"format_version": 2}))
+    if name == "sources":  # the second version splits the same map over other words
+        keys = read(released / "sources.json").keys()
+        assert read(Path(name, "sources.json")).keys() >= keys
+        (released / "sources.json").unlink()
+        np.savez(released / "sources.npz", total=read(released / "sources.npz")["total"])
     tolerance = METRIC_TOLERANCE if name in (*EVALUATIONS, "preset") else TOLERANCE
     documented = {file for file in FILES[name] if not file.endswith((".lock", ".sqlite"))}
     assert documented <= set(files(Path(name)))

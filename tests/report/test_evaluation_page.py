@@ -33,7 +33,7 @@ def test_the_metrics_stand_plain_beside_osp(evaluated, folder, visit):
     widths = page.locator(".plot").evaluate_all(
         "plots => Promise.all(plots.map(plot => plot.decode().then(() => plot.naturalWidth)))"
     )
-    assert [width > 100 for width in widths] == [True] * 4
+    assert [width > 100 for width in widths] == [True] * 6
 
 
 def test_overlays_switch_between_the_arms(folder, visit):
@@ -69,7 +69,7 @@ def test_an_evaluation_saved_without_maps_lists_its_worst_pairs(evaluated, folde
     worst = min(evaluated.result.rows(), key=lambda row: row["auroc"])
     cells = page.locator(".text tbody tr").first.locator("th, td").all_inner_texts()
     assert cells[:3] == [worst["image"], worst["positive"], worst["negative"]]
-    assert page.locator(".metrics").count() == 2
+    assert page.locator(".metrics").count() == 4
 
 
 def test_photos_that_moved(evaluated, folder, visit):
@@ -83,7 +83,7 @@ def test_photos_that_moved(evaluated, folder, visit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda content: content.update(format_version=2), "format version 2: upgrade"),
+        (lambda content: content.update(format_version=9), "format version 9: upgrade"),
         (lambda content: content.update(format="other"), "is not an evaluation"),
         (lambda content: content.pop("arms"), "is incomplete"),
     ],

@@ -39,10 +39,14 @@ def evaluate(
     cluster: RayFlags,
     method: MethodsFlag = None,
     protocol: Annotated[
-        list[str] | None, Option(help="absent or other-object. By default, both.")
+        list[str] | None, Option(help="absent, other-object or nearest. By default, all.")
     ] = None,
     control: Annotated[
-        list[str] | None, Option(help="random-atoms or random-weights. Repeat for both.")
+        list[str] | None,
+        Option(help="random-atoms, random-weights or vocabulary-mean. Repeat for more."),
+    ] = None,
+    within: Annotated[
+        str | None, Option(help="For segment: the whole that the classes are parts of.")
     ] = None,
     cut: Annotated[
         str | None, Option(help="Thresholds: cross-validated (the default), settings or paper.")
@@ -53,10 +57,9 @@ def evaluate(
     out: Annotated[str, Option(help="The folder or URL to write to.")] = "unghost-evaluation",
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure plain and OSP maps against a dataset's masks."""
+    """Measure plain and OSP maps, presence and segment against a dataset's masks."""
     from unghost import evaluation
     from unghost.attribution.explainer import DeferredExplainer
-    from unghost.evaluation.protocols import PROTOCOLS
 
     options, opened = options_for_each(maps, method), layout.open(dataset)
     _claim(out)
@@ -64,8 +67,9 @@ def evaluate(
         DeferredExplainer(model.load),
         opened,
         methods=method,
-        protocols=protocol or PROTOCOLS,
+        protocols=protocol or None,
         controls=control or (),
+        within=within,
         cut=cut,
         faithfulness_steps=faithfulness_steps,
         **pairs.arguments(),
@@ -89,7 +93,7 @@ def tune(
             help="gap (Eq. 49; the default), miou, auroc, map, accuracy, pointing, hallucination."
         ),
     ] = None,
-    protocol: Annotated[str, Option(help="absent or other-object.")] = "absent",
+    protocol: Annotated[str, Option(help="absent, other-object or nearest.")] = "absent",
     atom_counts: Annotated[str | None, Option(help="Candidates for max-atoms: 2,4,8.")] = None,
     cosine_limits: Annotated[str | None, Option(help="Candidates for max-cosine: 0.8,0.9.")] = None,
     betas: Annotated[str | None, Option(help="Candidates for DAAM's beta: 0.1,0.5.")] = None,

@@ -33,7 +33,9 @@ def leakage(
     model: ModelFlags,
     maps: MapFlags,
     dataset: Annotated[Path | None, Option(help="Correlate cosines with measured ghosts.")] = None,
-    image: Annotated[Path | None, Option(help="Split one prompt's map by distractor.")] = None,
+    image: Annotated[
+        Path | None, Option(help="Split one prompt's map over what this image shows.")
+    ] = None,
     method: MethodsFlag = None,
     out: Annotated[str, Option(help="The folder or URL to write to.")] = "unghost-leakage",
     as_json: JsonFlag = False,
@@ -41,7 +43,7 @@ def leakage(
     """Show which labels ghost onto which: from text alone, on a dataset, or in one image."""
     from unghost import evaluation
     from unghost.attribution.explainer import DeferredExplainer
-    from unghost.evaluation import ghosts
+    from unghost.evaluation import ghosts, sources
 
     explainer, storage = DeferredExplainer(model.load), Storage(out)
     result: Leakage | LeakageStudy | GhostSources
@@ -60,7 +62,7 @@ def leakage(
         options, labels = maps.options(method[0] if method else None), prompts.read()
         if len(labels) > 1:
             raise UnghostError("--image splits the map of one prompt: give -p once.")
-        storage.require_new(ghosts.SOURCES_FILES)
+        storage.require_new(sources.FILES)
         result = evaluation.ghost_sources(explainer, image, labels[0], **options)
         show = _print_sources
     else:
@@ -96,5 +98,9 @@ def _print_sources(content: dict[str, Any]) -> None:
     rows = [
         (s["word"], f"{s['coefficient']:+.2f}", f"{s['share']:.0%}") for s in content["sources"]
     ]
-    rows.append(("(kept by OSP)", "", f"{content['remainder_share']:.0%}"))
-    print_table(("distractor", "coefficient", "share of the plain map"), rows)
+    common = content["common"]
+    rows.append(
+        ("(common to all words)", f"{common['coefficient']:+.2f}", f"{common['share']:.0%}")
+    )
+    rows.append(("(the prompt's own)", "", f"{content['remainder_share'] - common['share']:.0%}"))
+    print_table(("seen in the image", "coefficient", "share of the plain map"), rows)

@@ -1,7 +1,8 @@
 from .arms import evaluate
-from .ghosts import GhostSources, Leakage, LeakageStudy, ghost_sources, leakage, leakage_study
+from .ghosts import Leakage, LeakageStudy, leakage, leakage_study
 from .protocols import open_dataset
 from .result import Evaluation
+from .sources import GhostSources, ghost_sources
 from .tuning import Tuning, ablate, tune
 
 __all__ = [

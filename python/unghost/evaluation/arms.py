@@ -4,26 +4,32 @@ import random
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
+
+import torch.nn.functional as F
 
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched
+from unghost.attribution.competition import part_prompts
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.methods import METHODS
 from unghost.attribution.plan import Plan
 from unghost.attribution.presets import Options, open_preset
+from unghost.attribution.queries import EmbeddingPlan
+from unghost.attribution.segmentation import as_contenders
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.datasets import Dataset
+from unghost.data.labels import readable
 from unghost.dictionary import default_vocabulary
 from unghost.evaluation.protocols import PROTOCOLS, DatasetLike, Visit, Walk
 from unghost.evaluation.result import Evaluation, measure
 from unghost.evaluation.scorer import PLAIN, WITH_OSP, Arm, Scored, Scorer
 from unghost.evaluation.summary import CUT_RULES
-from unghost.models.base import ImageModel, Portable, portable
+from unghost.models.base import Capability, ImageModel, Portable, portable
 from unghost.models.vit.encoder import DualEncoder
 
-CONTROLS = ("random-atoms", "random-weights")
+CONTROLS = ("random-atoms", "random-weights", "vocabulary-mean")
 _LARGEST_SHARD = 16
 _FEWEST_SHARDS = 64  # so that a small evaluation spreads too, and little is scored past a limit
 
@@ -33,8 +39,9 @@ def evaluate(
     dataset: DatasetLike,
     *,
     methods: str | Sequence[str] | None = None,
-    protocols: str | Sequence[str] = PROTOCOLS,
+    protocols: str | Sequence[str] | None = None,
     controls: str | Sequence[str] = (),
+    within: str | None = None,
     cut: str | None = None,
     faithfulness_steps: int = 0,
     negatives: int = 1,
@@ -49,19 +56,23 @@ def evaluate(
 
     On the calibrated scale, both arms are also measured under min-max, so that the gain from
     calibration can be told from OSP's. Images that the preset was tuned on are left out.
+    Presence and, with DenseCAM, `segment` are also measured over all classes on every image read.
 
     Args:
         explainer: The model.
         dataset: A path, or the result of `open_dataset`.
         methods: By default, the preset's.
-        protocols: Where negatives come from: "absent", "other-object" or both.
-        controls: More arms: "random-atoms", "random-weights".
+        protocols: Where negatives come from: "absent", "other-object", "nearest". By default
+            all, but Stable Diffusion has no "nearest".
+        controls: More arms: "random-atoms", "random-weights", "vocabulary-mean".
+        within: For `segment`, the whole that the classes are parts of, such as "person".
         cut: How maps become masks: "cross-validated", "settings" or "paper". By default the
             first, unless `threshold` is given.
         faithfulness_steps: Steps of insertion and deletion; 0 skips them, the paper has 20.
         negatives: How many to draw for each positive.
         coverage: The least and the greatest share of an image that a positive covers.
-        limit: Stop after this many usable images, drawn at random.
+        limit: Stop after this many images with a pair, drawn at random. With `within`, images
+            without a pair count too.
         seed: For the negatives, the folds, the controls and the bootstrap.
         ray: Spread the images over a Ray cluster: its address, or True for the one that is
             running, or else a new one on this machine.
@@ -70,7 +81,7 @@ def evaluate(
     """
     walk = Walk(
         dataset,
-        protocols,
+        PROTOCOLS if protocols is None else protocols,
         negatives=negatives,
         coverage=coverage,
         limit=limit,
@@ -83,19 +94,39 @@ def evaluate(
     rule = cut_rule(cut, options)
     require_scaled_maps(options)
     cluster.check(ray, workers)
+    if within is not None:
+        as_contenders(walk.dataset.classes, within)
+        within = readable(within)
     every = settings_per_method(explainer, walk.dataset, methods, options)
     if "random-atoms" in controls and every[0].osp is None:
         raise UnghostError("The random-atoms control needs OSP: turn it on, or drop the control.")
+    if within and all(each.method != "densecam" for each in every):
+        raise UnghostError("within is for segment, which needs densecam: add it, or drop within.")
     if faithfulness_steps:
         explainer.dual_encoder("Insertion and deletion")
+    if "vocabulary-mean" in controls:
+        explainer.dual_encoder("The vocabulary-mean control")
     noise = None
     if "random-weights" in controls:
         noise = explainer.dual_encoder("The random-weights control").with_random_vision(seed)
-    arms = [arm for each in every for arm in _arms(explainer, walk, each, controls, noise)]
+    dense = explainer.can(Capability.DENSE_FEATURES)
+    if protocols is None and not dense:
+        walk.protocols.remove("nearest")
+    embed_classes(explainer, walk, every[0])
+    walk.visits_unpaired, walk.limits_unpaired = dense, bool(within)
+    arms = _Arms(explainer, walk, controls, noise, within).of(every)
     if not ray:
-        return measure(walk, arms, rule, faithfulness_steps)
+        return measure(walk, arms, rule, faithfulness_steps, within=within)
     with closing(_spread_visits(explainer, walk, arms, faithfulness_steps, ray, workers)) as visits:
-        return measure(walk, arms, rule, faithfulness_steps, walk.tally(visits))
+        return measure(walk, arms, rule, faithfulness_steps, walk.tally(visits), within)
+
+
+def embed_classes(explainer: Explainer, walk: Walk, settings: Settings) -> None:
+    """Once, so that every arm and every worker has the same nearest classes."""
+    if "nearest" in walk.protocols:
+        explainer.dual_encoder("The nearest protocol")
+        names = [readable(name) for name in walk.dataset.classes]
+        walk.embeddings = explainer.text_space(settings.template).embed(names).double().numpy()
 
 
 def cut_rule(cut: str | None, options: Options) -> str:
@@ -108,26 +139,77 @@ def cut_rule(cut: str | None, options: Options) -> str:
     return cut
 
 
-def _arms(
-    explainer: Explainer,
-    walk: Walk,
-    settings: Settings,
-    controls: Sequence[str],
-    noise: DualEncoder | None,
-) -> Iterator[Arm]:
-    classes, model = list(walk.dataset.classes), explainer.adapter
-    main = explainer.plan(classes, settings)
-    plans = {PLAIN: main}
-    if settings.osp:
-        plans = {PLAIN: explainer.plan(classes, replace(settings, osp=None)), WITH_OSP: main}
-    yield from (Arm(name, plan, settings.scale, model) for name, plan in plans.items())
-    if "random-atoms" in controls:
-        shuffled = explainer.plan(classes, replace(settings, osp=_random_atoms(main, walk.seed)))
-        yield Arm("random-atoms", shuffled, settings.scale, model)
-    if noise:
-        yield Arm("random-weights", main, settings.scale, noise)
-    if settings.scale == "calibrated":
-        yield from (Arm(name, plan, "minmax", model) for name, plan in plans.items())
+class _Arms:
+    def __init__(
+        self,
+        explainer: Explainer,
+        walk: Walk,
+        controls: Sequence[str],
+        noise: DualEncoder | None,
+        within: str | None,
+    ) -> None:
+        self._explainer, self._controls, self._noise = explainer, controls, noise
+        self._classes, self._seed, self._within = list(walk.dataset.classes), walk.seed, within
+        self._dense = explainer.can(Capability.DENSE_FEATURES)
+        self._presence_plans: dict[tuple[int, bool], Plan] = {}
+
+    def of(self, every: Sequence[Settings]) -> list[Arm]:
+        return [arm for settings in every for arm in self._of_method(settings)]
+
+    def _of_method(self, settings: Settings) -> Iterator[Arm]:
+        arms = self._variants(self._classes, settings)
+        if settings.method != "densecam":
+            yield from (replace(arm, presence_plan=self._presence_plan(arm.plan)) for arm in arms)
+        elif self._within:
+            prompts = part_prompts([readable(name) for name in self._classes], self._within)
+            for arm, parts in zip(arms, self._variants(prompts, settings), strict=True):
+                presence = self._presence_plan(arm.plan)
+                yield replace(arm, presence_plan=presence, segment_plan=parts.plan)
+        else:  # the maps that compete bring their presence
+            yield from (replace(a, presence_plan=a.plan, segment_plan=a.plan) for a in arms)
+        if settings.scale == "calibrated":
+            yield from (replace(a, scale="minmax") for a in arms if a.name in (PLAIN, WITH_OSP))
+
+    def _variants(self, prompts: list[str], settings: Settings) -> list[Arm]:
+        explainer, main = self._explainer, self._explainer.plan(prompts, settings)
+
+        def arm(name: str, plan: Plan, **facts: Any) -> Arm:
+            return Arm(name, plan, settings.scale, explainer.adapter, facts)
+
+        arms, embedded = [arm(PLAIN, main)], cast(EmbeddingPlan, main)  # unless it is DAAM's
+        if settings.osp:
+            plain = explainer.plan(prompts, replace(settings, osp=None))
+            arms = [arm(PLAIN, plain), arm(WITH_OSP, main)]
+        if "random-atoms" in self._controls:
+            blind = explainer.plan(prompts, replace(settings, osp=_random_atoms(main, self._seed)))
+            facts = blind.describe()
+            if self._dense:  # or the random words would be rivals too
+                blind = embedded.with_queries(cast(EmbeddingPlan, blind).queries)
+            arms.append(arm("random-atoms", blind, osp=facts["osp"]))
+        if self._noise:
+            arms.append(replace(arm("random-weights", main), model=self._noise))
+        if "vocabulary-mean" in self._controls:
+            mean = explainer.text_space(settings.template).vocabulary.mean(0)
+            centred = embedded.with_queries(F.normalize(embedded.targets - mean, dim=1))
+            arms.append(arm("vocabulary-mean", centred, osp=None))
+        return arms
+
+    def _presence_plan(self, plan: Plan) -> Plan | None:
+        """Only the views and the user's distractors move presence, so arms share these."""
+        if not self._dense:
+            return None
+        osp = plan.settings.osp
+        has_rivals = bool(osp and osp.distractors)
+        if (key := (plan.layout.tiles, has_rivals)) not in self._presence_plans:
+            settings = replace(presence_settings(plan), osp=osp if has_rivals else None)
+            self._presence_plans[key] = self._explainer.plan(self._classes, settings)
+        return self._presence_plans[key]
+
+
+def presence_settings(plan: Plan) -> Settings:
+    """With the plan's views, and the method whose maps cost least."""
+    tiles = plan.layout.tiles
+    return replace(plan.settings, method="densecam", tiles=tiles, layers=None, paper=False)
 
 
 def _random_atoms(plan: Plan, seed: int) -> OSP:
@@ -176,7 +258,10 @@ def _spread_visits(
     workers: int | None,
 ) -> Generator[Visit[Scored]]:
     """Each image of `walk.order()` in turn, as this process would have scored it."""
-    sent = [(a.name, a.plan, a.scale, a.model is not explainer.adapter) for a in arms]
+    sent = [
+        ({k: v for k, v in vars(arm).items() if k != "model"}, arm.model is not explainer.adapter)
+        for arm in arms
+    ]
     job = _Job(portable(explainer.adapter), walk, sent, faithfulness_steps)
     shards = batched(walk.order(), max(1, min(_LARGEST_SHARD, walk.most // _FEWEST_SHARDS)))
     results = cluster.spread(job.start, shards, ray=ray, workers=workers, device=job.model.device)
@@ -192,18 +277,17 @@ def _spread_visits(
 class _Job:
     model: Portable[ImageModel]
     walk: Walk
-    arms: Sequence[tuple[str, Plan, str, bool]]  # name, plan, scale, has random weights
+    arms: Sequence[tuple[dict[str, Any], bool]]  # all but the model, and whether it is random
     faithfulness_steps: int
 
     def start(self) -> Callable[[list[str]], list[Visit[Scored]]]:
         trained = noise = self.model.load()
-        if any(is_random for *_, is_random in self.arms):
+        if any(is_random for _, is_random in self.arms):
             noise = cast(DualEncoder, trained).with_random_vision(self.walk.seed)
         arms = [
-            Arm(name, plan, scale, noise if is_random else trained)
-            for name, plan, scale, is_random in self.arms
+            Arm(model=noise if is_random else trained, **fields) for fields, is_random in self.arms
         ]
-        scorer = Scorer(arms, self.faithfulness_steps)
+        scorer = Scorer(self.walk, arms, self.faithfulness_steps)
         return lambda ids: [self.walk.visit(image_id, scorer) for image_id in ids]
 
 

@@ -1,9 +1,8 @@
-"""Where ghosts come from: by text alone, over a dataset, and in one image.
+"""Which labels ghost onto which: by text alone, and over a dataset.
 
-These are Section 6.1, Appendix B and Eq. 47 of the OSP paper.
+These are Section 6.1 and Appendix B of the OSP paper.
 """
 
-import io
 import os
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
@@ -12,22 +11,18 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import make_folder, write_atomically, write_csv, write_json
 from unghost.attribution.explainer import Explainer
-from unghost.attribution.osp import Removed
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presets import Options
-from unghost.data.images import ImageLike, load_image
 from unghost.evaluation.arms import settings_per_method, tuned_on
 from unghost.evaluation.protocols import DatasetLike, Walk
 
 LEAKAGE_FILES = ("leakage.json", "leakage.png")
 STUDY_FILES = ("study.json", "study.csv", "study.png")
-SOURCES_FILES = ("sources.json", "sources.npz", "sources.png")
 MOST_LABELS = 5000
 
 
@@ -189,81 +184,3 @@ def _correlate(rows: Sequence[dict[str, Any]], method: str, arm: str) -> dict[st
     for name, test in (("pearson", stats.pearsonr), ("spearman", stats.spearmanr)):
         result[name], result[f"{name}_p"] = map(float, test(cosines, ghosts))
     return result
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class GhostSources:
-    """`total` is `sources.sum(0) + remainder`; for CheferCAM's rollout, only nearly so.
-
-    Maps are signed and raw: for a rectified method, what its ReLU is given.
-    """
-
-    image: Image.Image
-    prompt: str
-    removed: list[Removed]
-    total: Tensor
-    """[h, w]: the plain prompt's map."""
-    sources: Tensor
-    """[removed, h, w]: each distractor's map times its coefficient."""
-    remainder: Tensor
-    """[h, w]: the map of what OSP keeps."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """Each distractor's `share` of the plain map's variation over the image."""
-        total = self.total - self.total.mean()
-
-        def share(part: Tensor) -> float:
-            return float((part * total).sum() / total.square().sum()) if total.any() else 0.0
-
-        sources = zip(self.removed, self.sources, strict=True)
-        return {
-            "format": "unghost-ghost-sources",
-            "format_version": 1,
-            "prompt": self.prompt,
-            "sources": [entry._asdict() | {"share": share(part)} for entry, part in sources],
-            "remainder_share": share(self.remainder),
-        }
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write sources.json, sources.npz and sources.png."""
-        path, arrays = make_folder(folder), io.BytesIO()
-        np.savez(arrays, total=self.total, sources=self.sources, remainder=self.remainder)
-        write_json(path / "sources.json", self.to_dict())
-        write_atomically(path / "sources.npz", arrays.getvalue())
-        write_atomically(path / "sources.png", self._repr_png_())
-
-    def _repr_png_(self) -> bytes:
-        from unghost.evaluation.plots import signed_maps
-
-        panels = [(f"{self.prompt}: plain", self.total), ("kept by OSP", self.remainder)]
-        for (word, coefficient), part in zip(self.removed, self.sources, strict=True):
-            panels.append((f"{coefficient:+.2f} {word}", part))
-        return signed_maps(self.image, panels)
-
-
-def ghost_sources(
-    explainer: Explainer, image: ImageLike, prompt: str, **options: Unpack[Options]
-) -> GhostSources:
-    """Split one prompt's plain map. The options are those of `Explainer.explain`."""
-    prompts = as_prompts([prompt])
-    if options.get("scale") not in (None, "raw") or options.get("threshold") is not None:
-        raise UnghostError("Signed maps are always raw: leave out scale and threshold.")
-    picture, settings = load_image(image), explainer.settings(options)
-    plan = explainer.embedding_plan(prompts, settings)
-    if plan.projection is None:
-        raise UnghostError("The sources of a ghost are the distractors of OSP: leave OSP on.")
-    (removed,), target = plan.projection.removed, plan.targets
-    words, space = [word for word, _ in removed], explainer.text_space(settings.template)
-    atoms = space.embed(words) if words else target[:0]
-    parts = torch.tensor([coefficient for _, coefficient in removed])[:, None] * atoms
-    queries = torch.cat([target, target - parts.sum(0), parts])
-
-    activations = view_encoder(explainer.adapter, [plan])([picture])
-
-    def raw_maps(vectors: Tensor) -> Tensor:
-        return plan.for_vectors([prompt, "kept", *words], vectors).apply(activations).cpu().raw[0]
-
-    maps = raw_maps(queries)
-    if not plan.method.linear:
-        maps = maps - raw_maps(-queries)  # ReLU(x) - ReLU(-x) = x
-    return GhostSources(picture, prompt, removed, maps[0], maps[2:], maps[1])

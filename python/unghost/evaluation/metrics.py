@@ -12,10 +12,14 @@ THRESHOLDS = np.arange(1, 50, dtype=np.float32) / 50
 AT_SETTINGS, AT_MEAN, CUTS = len(THRESHOLDS), len(THRESHOLDS) + 1, len(THRESHOLDS) + 2
 
 COUNTS = ("hits", "false_alarms", "negative_hits", "negative_false_alarms")
-MEANS = ("ap", "negative_ap", "auroc", "hallucination", "pointing", "insertion", "deletion")
+_OF_MAPS = ("ap", "negative_ap", "auroc", "hallucination", "pointing", "insertion", "deletion")
+MEANS = (*_OF_MAPS, "negatives_lit")
+SIDES = ("", "negative_")
 PAIR = np.dtype(
     [(name, np.int32, CUTS) for name in COUNTS]
-    + [(name, np.float64) for name in ("area", "pixels", *MEANS, "evidence", "negative_evidence")]
+    + [(name, np.float64) for name in ("area", "pixels", *MEANS)]
+    + [(side + name, np.float64) for side in SIDES for name in ("evidence", "presence")]
+    + [(side + "rival", np.int64) for side in SIDES]
 )
 
 
@@ -107,7 +111,7 @@ def metrics(sums: np.ndarray) -> Metrics:
     """
     total = dict(zip(SUMS, np.moveaxis(sums, -1, 0), strict=True))
     result = {name: total[name] / total["pairs"] for name in MEANS}
-    for side in ("", "negative_"):
+    for side in SIDES:
         hits, false_alarms = total[f"{side}hits"], total[f"{side}false_alarms"]
         rejections = total["pixels"] - total["area"] - false_alarms
         foreground = hits / (total["area"] + false_alarms)
@@ -129,7 +133,33 @@ def weighted_auroc(positives: np.ndarray, negatives: np.ndarray, weights: np.nda
     return float(100 * (weights * ranks).sum() / 2 / weights.sum() ** 2)
 
 
-FORMAT, FORMAT_VERSION = "unghost-evaluation", 1
+def presence_metrics(counts: np.ndarray) -> Metrics:
+    """From [..., 4]: positives, those that are lit, absent classes, and those that are lit."""
+    positives, found, absent, ghosts = np.moveaxis(counts, -1, 0)
+    return {
+        # With one kind of class missing it would be 0 or 100, whatever the model does.
+        "presence_precision": _percent(found, (found + ghosts) * (positives * absent > 0)),
+        "presence_recall": _percent(found, positives),
+        "absent_lit": _percent(ghosts, absent),
+    }
+
+
+def class_ious(pixels: np.ndarray) -> np.ndarray:
+    """From [..., classes, 3]: labelled pixels, predicted ones, and both. NaN without labels."""
+    labelled, predicted, both = np.moveaxis(pixels, -1, 0)
+    return _percent(both, (labelled + predicted - both) * (labelled > 0))
+
+
+def mean_iou(pixels: np.ndarray) -> np.ndarray:
+    ious = class_ious(pixels)
+    return _percent(np.nansum(ious, -1), 100 * np.isfinite(ious).sum(-1))
+
+
+def _percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return 100 * part / np.where(whole > 0, whole, np.nan)
+
+
+FORMAT, FORMAT_VERSION = "unghost-evaluation", 2
 MAPS_FILE = "maps.parquet"
 
 TITLES = {
@@ -143,9 +173,20 @@ TITLES = {
     "negative_accuracy": "Negative accuracy",
     "negative_map": "Negative mAP",
     "presence_auroc": "Presence AUROC",
+    "negatives_lit": "Negatives lit",
+    "presence_precision": "Presence precision",
+    "presence_recall": "Presence recall",
+    "absent_lit": "Absent classes lit",
+    "segment_iou": "Segment IoU over classes",
     "insertion": "Insertion",
     "deletion": "Deletion",
     "insertion_minus_deletion": "Insertion - deletion",
     "gap": "Gap improvement",
 }
-LOWER_IS_BETTER = {"hallucination", "deletion", *(n for n in TITLES if n.startswith("negative"))}
+LOWER_IS_BETTER = {"hallucination", "deletion", "absent_lit"}
+LOWER_IS_BETTER |= {name for name in TITLES if name.startswith("negative")}
+
+
+def lower_is_better(name: str, protocol: str | None) -> bool:
+    """The other object is in the image, so it is rightly lit."""
+    return name in LOWER_IS_BETTER and (name, protocol) != ("negatives_lit", "other-object")

@@ -162,7 +162,9 @@ def signed_maps(image: Image.Image, panels: Sequence[tuple[str, Tensor]]) -> byt
             axes.imshow(photo.convert("L"), cmap="gray", alpha=0.25)
         for axes in figure.axes:
             axes.set_axis_off()
-        label = "map minus its mean" + (f" (distractors: times {gain})" if gain > 1 else "")
+        label = "map minus its mean" + (
+            f" (from the third map on: times {gain})" if gain > 1 else ""
+        )
         figure.colorbar(picture, ax=figure.axes, shrink=0.7, label=label)
         return figure
 

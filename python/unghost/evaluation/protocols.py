@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
@@ -14,7 +16,8 @@ from unghost.data.datasets import Dataset, Sample, Skipped, open_dataset
 from unghost.data.images import digest
 from unghost.data.labels import readable
 
-PROTOCOLS = ("absent", "other-object")
+# `Evaluation.metric` means the first of them unless it is told another.
+PROTOCOLS = ("absent", "other-object", "nearest")
 DatasetLike = Dataset | str | os.PathLike[str]
 T = TypeVar("T")
 
@@ -28,7 +31,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Visit(Generic[T]):
-    """What became of one image. Only a used one has a result."""
+    """What became of one image. One that was not read, or was tuned on, has no result."""
 
     id: str
     outcome: str  # a key of `Walk.counts`
@@ -38,6 +41,10 @@ class Visit(Generic[T]):
 
 class Walk:
     """A dataset's usable images in a seeded random order, and an account of all the others."""
+
+    embeddings: np.ndarray  # [classes, width], unit; to be set for the nearest protocol
+    visits_unpaired = False  # whether an image without a pair is worked on too
+    limits_unpaired = False  # whether it counts towards the limit
 
     def __init__(
         self,
@@ -89,27 +96,31 @@ class Walk:
             return Visit(image_id, "unreadable", (Skipped(image_id, str(error)),))
         if self._leave_out and digest(sample.image) in self._leave_out:
             return Visit(image_id, "tuned_on", sample.skipped)
-        if pairs := list(self._pairs(sample)):
-            return Visit(image_id, "used", sample.skipped, work(sample, pairs))
-        return Visit(image_id, "without_a_pair", sample.skipped)
+        pairs = list(self._pairs(sample))
+        result = work(sample, pairs) if pairs or self.visits_unpaired else None
+        return Visit(image_id, "used" if pairs else "without_a_pair", sample.skipped, result)
 
     def tally(self, visits: Iterable[Visit[T]]) -> Iterator[T]:
         """Count the visits, which come in `order()`, up to the limit, and yield their results."""
+        limited = ("used", "without_a_pair") if self.limits_unpaired else ("used",)
         with progress("Images", self.most) as advance:
             for visit in visits:
                 self.skipped += visit.skipped
                 self.counts[visit.outcome] += 1
                 if visit.result is not None:
                     yield visit.result
-                advance(int(visit.outcome == "used" or self._limit is None))
-                if self.counts["used"] == self._limit:
+                advance(int(visit.outcome in limited or self._limit is None))
+                if sum(self.counts[outcome] for outcome in limited) == self._limit:
                     break
-        if not self.counts["used"]:
-            first = f" The first problem: {self.skipped[0].reason}" if self.skipped else ""
-            raise UnghostError(
-                f"No image of {self.dataset.name} gives a pair of prompts ({self.counts_text}): "
-                f"each needs a class within the coverage, and a negative class.{first}"
-            )
+        if not self.counts["used"] and not (self.visits_unpaired and self.counts["without_a_pair"]):
+            raise self.no_pair()
+
+    def no_pair(self) -> UnghostError:
+        first = f" The first problem: {self.skipped[0].reason}" if self.skipped else ""
+        return UnghostError(
+            f"No image of {self.dataset.name} gives a pair of prompts ({self.counts_text}): "
+            f"each needs a class within the coverage, and a negative class.{first}"
+        )
 
     @property
     def counts_text(self) -> str:
@@ -125,24 +136,42 @@ class Walk:
             "skipped": [vars(each) for each in self.skipped],
         }
 
-    def _pairs(self, sample: Sample) -> Iterator[Pair]:
-        # Two classes can share a prompt (crane, crane), and then neither is the other's negative.
-        seen = {self._prompts[name] for name in sample.present}
-        absent = [name for name, prompt in self._prompts.items() if prompt not in seen]
-        for positive, mask in sorted(sample.masks.items()):
+    def positives(self, sample: Sample) -> Iterator[str]:
+        """The classes within the coverage."""
+        for name, mask in sorted(sample.masks.items()):
             counted = mask if sample.ignore is None else mask[~sample.ignore]
             share = counted.mean() if counted.size else 0
-            if not (0 < share < 1 and self.coverage[0] <= share <= self.coverage[1]):
-                continue
+            if 0 < share < 1 and self.coverage[0] <= share <= self.coverage[1]:
+                yield name
+
+    def absent(self, sample: Sample) -> list[str]:
+        # Two classes can share a prompt (crane, crane), and then neither is the other's negative.
+        seen = {self._prompts[name] for name in sample.present}
+        return [name for name, prompt in self._prompts.items() if prompt not in seen]
+
+    def _pairs(self, sample: Sample) -> Iterator[Pair]:
+        absent = self.absent(sample)
+        for positive in self.positives(sample):
             others = sorted(
                 n for n in sample.present if self._prompts[n] != self._prompts[positive]
             )
             for protocol in self.protocols:
-                pool = absent if protocol == "absent" else others
-                # Seeded by name, so that a draw does not depend on what else is evaluated.
-                draws = random.Random(ascii((self.seed, sample.id, positive, protocol)))
-                for negative in draws.sample(pool, min(self.negatives, len(pool))):
-                    yield Pair(protocol, positive, negative)
+                pool = others if protocol == "other-object" else absent
+                count = min(self.negatives, len(pool))
+                if protocol == "nearest":
+                    negatives = self._by_nearness(pool, positive)[:count]
+                else:
+                    # Seeded by name, so that a draw does not depend on what else is evaluated.
+                    draws = random.Random(ascii((self.seed, sample.id, positive, protocol)))
+                    negatives = draws.sample(pool, count)
+                yield from (Pair(protocol, positive, negative) for negative in negatives)
+
+    def _by_nearness(self, names: list[str], positive: str) -> list[str]:
+        """Ties keep the dataset's order."""
+        classes = self.dataset.classes
+        # Not a matrix product, whose rounding depends on the machine and the threads.
+        cosines = (self.embeddings * self.embeddings[classes.index(positive)]).sum(1)
+        return sorted(names, key=dict(zip(classes, -cosines, strict=True)).__getitem__)
 
 
 def opened(dataset: DatasetLike) -> Dataset:

@@ -14,7 +14,8 @@ from unghost._utils.storage import Storage, write_atomically
 from unghost._utils.text import markdown_table, markdown_text
 from unghost.data.accounts import FILES as TABLE_FILES
 from unghost.data.accounts import Tabled, account
-from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
+from unghost.evaluation.all_classes import AllClasses
+from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, MAPS_FILE, TITLES, lower_is_better
 from unghost.evaluation.protocols import PROTOCOLS, Walk
 from unghost.evaluation.scorer import Arm, Scored, Scorer
 from unghost.evaluation.spool import MapSpool, Spool
@@ -25,10 +26,11 @@ FILES = (
     MAPS_FILE,
     *(f"{plot}-{protocol}.png" for plot in ("metrics", "thresholds") for protocol in PROTOCOLS),
 )
+_MOST_CLASSES_SHOWN = 20
 
 
 class Evaluation(Tabled):
-    """Metrics, in percent, for each protocol, method, scale and arm."""
+    """Metrics, in percent, for each protocol, method, scale and arm, and over all classes."""
 
     def __init__(
         self, content: dict[str, Any], summaries: Sequence[Summary], maps: MapSpool
@@ -36,7 +38,7 @@ class Evaluation(Tabled):
         self._content, self._summaries, self._maps = content, summaries, maps
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings, what was skipped, and under "results" every metric with its interval."""
+        """The settings, what was skipped, and under "results" and "all_classes" the metrics."""
         return deepcopy(self._content)
 
     def metric(
@@ -48,12 +50,15 @@ class Evaluation(Tabled):
         scale: str | None = None,
         protocol: str | None = None,
     ) -> float:
-        """One figure. What is left out is the first method, its own scale, the first protocol."""
+        """One figure. What is left out is the first method, its own scale, the first protocol.
+
+        No scale or protocol bears on a figure over all classes.
+        """
         wanted = {"arm": arm, "method": method, "scale": scale, "protocol": protocol}
         wanted = {key: value for key, value in wanted.items() if value is not None}
-        for result in self._content["results"]:
+        for result in (*self._content["results"], *self._content["all_classes"]):
             values = (result["change"] or {}) if name == "gap" else result["metrics"]
-            if wanted.items() <= result.items() and name in values:
+            if name in values and all(result.get(k, v) == v for k, v in wanted.items()):
                 return float(values[name]["value"])
         raise UnghostError(f"This evaluation has no {name!r} for {wanted}: see its table().")
 
@@ -91,18 +96,26 @@ def measure(
     cut: str,
     faithfulness_steps: int = 0,
     images: Iterable[Scored] | None = None,
+    within: str | None = None,
 ) -> Evaluation:
     """`images` are the walk's, if they are scored elsewhere."""
-    spool, maps = Spool(), MapSpool()
-    for scored in walk.results(Scorer(arms, faithfulness_steps)) if images is None else images:
-        spool.append(scored.image_id, scored.pairs, scored.scores)
-        maps.append(scored.maps)
+    spool, maps, all_classes = Spool(), MapSpool(), AllClasses(walk.dataset.classes, arms)
+    if images is None:
+        images = walk.results(Scorer(walk, arms, faithfulness_steps))
+    for scored in images:
+        if scored.pairs:
+            spool.append(scored.image_id, scored.pairs, scored.scores)
+            maps.append(scored.maps)
+        if scored.counts:
+            all_classes.append(scored.counts)
+    if not (walk.counts["used"] or all_classes.positives or within):
+        raise walk.no_pair()
     summaries = [Summary(spool, p, arms, cut, bool(faithfulness_steps)) for p in walk.protocols]
     for summary in summaries:
         if not summary.images:
             message = f"No image has a negative class for the {summary.protocol} protocol."
             warnings.warn(message, UnghostWarning, stacklevel=3)
-    described = {(arm.plan.settings.method, arm.name): arm.plan for arm in arms}
+    described = {(arm.plan.settings.method, arm.name): arm for arm in arms}
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -111,8 +124,10 @@ def measure(
         "source": walk.dataset.origin,
         "cut": cut,
         "faithfulness_steps": faithfulness_steps,
-        "arms": [{"arm": name, **plan.describe()} for (_, name), plan in described.items()],
+        "within": within,
+        "arms": [{"arm": a.name, **a.plan.describe(), **a.facts} for a in described.values()],
         "results": [result for summary in summaries for result in summary.results(walk.seed)],
+        "all_classes": list(all_classes.results(walk.seed)),
     }
     return Evaluation(content, summaries, maps)
 
@@ -125,24 +140,39 @@ def _markdown(content: dict[str, Any]) -> str:
         results = list(block)
         size = f"{results[0]['pairs']} pairs on {results[0]['images']} images"
         lines += ["", f"## {method}, {scale}, {protocol}: {size}", "", *_block(results)]
+    whole = f", within {markdown_text(content['within'])}" if content["within"] else ""
+    for method, block in groupby(content["all_classes"], itemgetter("method")):
+        results = list(block)
+        title = f"## {method}, all classes{whole * (results[0]['iou_by_class'] is not None)}"
+        lines += ["", f"{title}: {results[0]['images']} images", ""]
+        lines += [*_block(results, "{value:.1f} [{low:.1f}, {high:.1f}]"), *_classes(results)]
     return "\n".join(lines) + "\n"
 
 
-def _block(results: Sequence[dict[str, Any]]) -> list[str]:
+def _block(results: Sequence[dict[str, Any]], value: str = "{value:.1f}") -> list[str]:
     plain, *others = results
     header = ["Metric", "plain"]
     for other in others:
         header += [other["arm"], "change [95% interval]"]
     rows = []
     for name, title in TITLES.items():
-        if name in plain["metrics"] or (name == "gap" and others):
-            row = [title + (" (lower)" if name in LOWER_IS_BETTER else ""), _value(plain, name)]
-            for other in others:
-                change = "{value:+.1f} [{low:+.1f}, {high:+.1f}]".format(**other["change"][name])
-                row += [_value(other, name), change]
-            rows.append(row)
+        cells = [_cell(plain["metrics"], name, value)]
+        for other in others:
+            change = _cell(other["change"], name, "{value:+.1f} [{low:+.1f}, {high:+.1f}]")
+            cells += [_cell(other["metrics"], name, value), change]
+        if any(cells):
+            rows.append([title + " (lower)" * lower_is_better(name, plain.get("protocol")), *cells])
     return markdown_table(header, rows)
 
 
-def _value(result: dict[str, Any], name: str) -> str:
-    return f"{result['metrics'][name]['value']:.1f}" if name in result["metrics"] else ""
+def _cell(figures: dict[str, Any], name: str, form: str) -> str:
+    return form.format(**figures[name]) if name in figures else ""
+
+
+def _classes(results: Sequence[dict[str, Any]]) -> list[str]:
+    if not (names := results[0]["iou_by_class"]):
+        return []
+    if len(names) > _MOST_CLASSES_SHOWN:
+        return ["", f"The JSON has the IoU of each of the {len(names)} classes."]
+    rows = [[markdown_text(n), *(f"{r['iou_by_class'][n]:.1f}" for r in results)] for n in names]
+    return ["", *markdown_table(["Segment IoU", *(result["arm"] for result in results)], rows)]

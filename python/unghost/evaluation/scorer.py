@@ -1,8 +1,8 @@
 """Scores any number of arms on one image, from forward passes that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,12 +10,15 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 
 from unghost._utils.loops import batched
+from unghost.attribution.competition import NONE, label_map, leads
 from unghost.attribution.grids import resize
-from unghost.attribution.plan import Maps, Plan, view_encoder
+from unghost.attribution.plan import Maps, Plan, Scores, view_encoder
+from unghost.attribution.presence import SEEN
 from unghost.attribution.queries import EmbeddingPlan
+from unghost.attribution.views import Activations
 from unghost.data.datasets import Sample
-from unghost.evaluation.metrics import PAIR, RankedMap, score_pair
-from unghost.evaluation.protocols import Pair
+from unghost.evaluation.metrics import PAIR, SIDES, RankedMap, score_pair
+from unghost.evaluation.protocols import Pair, Walk
 from unghost.evaluation.spool import MapRow, map_rows
 from unghost.models.base import ImageModel
 from unghost.models.vit.encoder import DualEncoder
@@ -33,10 +36,21 @@ class Arm:
     plan: Plan  # for all of the dataset's classes
     scale: str
     model: ImageModel
+    facts: Mapping[str, Any] = field(default_factory=dict)  # where a control departs from its plan
+    # For the figures over all classes. A presence plan has `plan`'s presence, but cheap maps.
+    presence_plan: Plan | None = None
+    segment_plan: Plan | None = None
 
     @property
     def group(self) -> tuple[str, str]:
         return self.plan.settings.method, self.scale
+
+
+class Counts(NamedTuple):
+    """What one arm makes of all classes in one image."""
+
+    presence: np.ndarray  # positives, those that are lit, absent classes, those that are lit
+    overlaps: np.ndarray  # a row per class with any pixels: its index, labelled, predicted, both
 
 
 @dataclass
@@ -45,23 +59,31 @@ class Scored:
     pairs: Sequence[Pair]
     scores: np.ndarray  # `PAIR` records: [pairs, arms]
     maps: list[MapRow] = field(default_factory=list)  # of the first method, at its own scale
+    counts: list[Counts] = field(default_factory=list)  # for each arm with a presence plan
 
 
 class Scorer:
-    def __init__(self, arms: Sequence[Arm], faithfulness_steps: int = 0) -> None:
-        self.arms, self._steps = arms, faithfulness_steps
-        self._row = {name: i for i, name in enumerate(arms[0].plan.prompts)}
+    def __init__(self, walk: Walk, arms: Sequence[Arm], faithfulness_steps: int = 0) -> None:
+        self._walk, self.arms, self._steps = walk, arms, faithfulness_steps
+        self._row = {name: i for i, name in enumerate(walk.dataset.classes)}
         # Arms that differ only in scale share their maps.
         self._columns: dict[ImageModel, dict[Plan, list[int]]] = {}
+        served: dict[ImageModel, list[Plan]] = {}
         for i, arm in enumerate(arms):
             self._columns.setdefault(arm.model, {}).setdefault(arm.plan, []).append(i)
-        self._encoders = {m: view_encoder(m, list(plans)) for m, plans in self._columns.items()}
+            plans = (arm.plan, arm.presence_plan, arm.segment_plan)
+            served.setdefault(arm.model, []).extend(filter(None, plans))
+        self._encoders = {model: view_encoder(model, plans) for model, plans in served.items()}
 
     def __call__(self, sample: Sample, pairs: Sequence[Pair]) -> Scored:
         scored = Scored(sample.id, pairs, np.zeros((len(pairs), len(self.arms)), PAIR))
         rows = [self._row[name] for name in _names(pairs)]
+        counts: dict[int, Counts] = {}
         for model, plans in self._columns.items():
             activations, perturber = self._encoders[model]([sample.image]), None
+            counts |= self._count(sample, model, activations)
+            if not pairs:
+                continue
             if self._steps:
                 perturber = Perturber(cast(DualEncoder, model), sample.image, self._steps)
             for plan, columns in plans.items():
@@ -71,7 +93,34 @@ class Scorer:
                 if perturber:
                     targets = cast(EmbeddingPlan, plan).targets[rows]
                     _score_faithfulness(perturber, maps.raw[0], targets, columns, scored)
+        scored.counts = [counts[column] for column in sorted(counts)]
         return scored
+
+    def _count(
+        self, sample: Sample, model: ImageModel, activations: Activations
+    ) -> dict[int, Counts]:
+        """For this model's arms. Each plan is applied once, and its maps are not kept."""
+        arms = {i: a for i, a in enumerate(self.arms) if a.presence_plan and a.model is model}
+        if not arms:
+            return {}
+        kinds = self._walk.positives(sample), self._walk.absent(sample)
+        positives, absent = ([self._row[name] for name in names] for names in kinds)
+        segmenting = {arm.segment_plan for arm in arms.values()}
+        presence: dict[Plan | None, np.ndarray] = {}
+        overlaps: dict[Plan | None, np.ndarray] = {None: np.zeros((0, 4), np.int64)}
+        for plan in filter(None, segmenting | {arm.presence_plan for arm in arms.values()}):
+            maps = plan.apply(activations)
+            lit = cast(Scores, maps.cpu().scores).presence[0].numpy() >= SEEN
+            presence[plan] = np.array(
+                [len(positives), lit[positives].sum(), len(absent), lit[absent].sum()]
+            )
+            if plan in segmenting:
+                (ahead,) = leads(maps, within=len(plan.prompts) > len(self._row))
+                labels = label_map(ahead, (sample.image.height, sample.image.width))
+                overlaps[plan] = count_overlaps(sample, labels.cpu().numpy(), self._row)
+        return {
+            i: Counts(presence[a.presence_plan], overlaps[a.segment_plan]) for i, a in arms.items()
+        }
 
     def _score_arm(self, sample: Sample, maps: Maps, column: int, scored: Scored) -> None:
         arm, names, settings = self.arms[column], _names(scored.pairs), maps.plan.settings
@@ -82,12 +131,30 @@ class Scorer:
         own[:] = score_maps(sample, scored.pairs, grids, settings.cut)
         if arm.name in (PLAIN, WITH_OSP) and arm.group == self.arms[0].group:
             labels = {"method": settings.method, "scale": arm.scale, "arm": arm.name}
-            presences = maps.scores.presence[0] if maps.scores else None
-            scored.maps += map_rows(sample, grids, presences, settings.cut, **labels)
+            scored.maps += map_rows(sample, grids, maps, settings.cut, **labels)
         if maps.scores:
-            evidence = dict(zip(names, maps.scores.evidence[0].tolist(), strict=True))
-            own["evidence"] = [evidence[pair.positive] for pair in scored.pairs]
-            own["negative_evidence"] = [evidence[pair.negative] for pair in scored.pairs]
+            rows = [[names.index(p.positive), names.index(p.negative)] for p in scored.pairs]
+            for name in ("evidence", "presence", "rival"):
+                values = getattr(maps.scores, name)[0].numpy()[rows]
+                for side, of_side in zip(SIDES, values.T, strict=True):
+                    own[side + name] = of_side
+            own["negatives_lit"] = own["negative_presence"] >= SEEN
+
+
+def count_overlaps(sample: Sample, labels: np.ndarray, index: Mapping[str, int]) -> np.ndarray:
+    """`Counts.overlaps`, from a label map of the image's size."""
+    counted = slice(None) if sample.ignore is None else ~sample.ignore.ravel()
+    labels, pixels = labels.ravel()[counted], np.zeros((len(index), 3), np.int64)
+    pixels[:, 1] = np.bincount(labels[labels != NONE], minlength=len(index))
+    for name in sample.present:
+        row = index[name]
+        if name in sample.masks:
+            inside = labels[sample.masks[name].ravel()[counted]]
+            pixels[row, ::2] = len(inside), np.count_nonzero(inside == row)
+        else:
+            pixels[row] = 0  # its annotation is malformed, so no pixel is known to be wrong
+    rows = np.flatnonzero(pixels.any(1))
+    return np.column_stack([rows, pixels[rows]])
 
 
 def _score_faithfulness(

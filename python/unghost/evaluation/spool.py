@@ -1,5 +1,6 @@
 """An evaluation's scores and maps in temporary files, so that memory does not grow."""
 
+import io
 import json
 import os
 import tempfile
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import replacing
+from unghost.attribution.plan import Maps
 from unghost.data.datasets import Sample
 from unghost.evaluation.metrics import PAIR
 from unghost.evaluation.protocols import Pair
@@ -77,6 +79,22 @@ class Spool:
                 yield image_id, [pairs[i] for i in kept], scores[kept]
 
 
+class ArraySpool:
+    """A list of arrays for each image."""
+
+    def __init__(self) -> None:
+        self._records = _Records()
+
+    def append(self, arrays: Sequence[np.ndarray]) -> None:
+        np.savez(stream := io.BytesIO(), *arrays)
+        self._records.append(stream.getvalue())
+
+    def __iter__(self) -> Iterator[list[np.ndarray]]:
+        for record in self._records:
+            with np.load(io.BytesIO(record)) as arrays:
+                yield list(arrays.values())
+
+
 SCHEMA = pa.schema(
     [
         *((name, pa.string()) for name in ("image", "prompt", "method", "scale", "arm")),
@@ -85,6 +103,7 @@ SCHEMA = pa.schema(
         ("height", pa.int16()),
         ("width", pa.int16()),
         ("grid", pa.binary()),
+        ("rival", pa.string()),
     ]
 )
 _GROUP_BYTES = 2**20  # a reader who wants one map reads its whole row group
@@ -94,17 +113,21 @@ MapRow = dict[str, Any]
 def map_rows(
     sample: Sample,
     grids: dict[str, Tensor],
-    presences: Tensor | None,
+    maps: Maps,
     threshold: float,
     **labels: str,
 ) -> Iterator[MapRow]:
+    """`grids` are those of `maps`, named and scaled."""
+    scores = maps.scores
     for i, (name, grid) in enumerate(grids.items()):
+        rival = int(scores.rival[0, i]) if scores else -1
         yield {
             "image": _valid(sample.id),
             "prompt": _valid(name),
             **labels,
             "labelled": name in sample.present,
-            "presence": None if presences is None else float(presences[i]),
+            "presence": float(scores.presence[0, i]) if scores else None,
+            "rival": maps.plan.words[rival] if rival >= 0 else None,
             "peak": float(grid.max()),
             "area": float((grid > threshold).float().mean()),
             "height": grid.shape[0],

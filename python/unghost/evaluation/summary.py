@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from unghost._utils.errors import UnghostWarning
-from unghost.attribution.presence import PRESENCES
+from unghost.evaluation import bootstrap
 from unghost.evaluation.metrics import (
     AT_MEAN,
     AT_SETTINGS,
     CUTS,
     FAITHFULNESS,
+    SIDES,
     SUMS,
     THRESHOLDS,
     TITLES,
@@ -29,7 +29,6 @@ from unghost.models.base import Capability
 
 CUT_RULES = ("cross-validated", "settings", "paper")
 FOLDS = 5
-RESAMPLES = 1000
 
 
 class Summary:
@@ -37,8 +36,10 @@ class Summary:
         self, spool: Spool, protocol: str, arms: Sequence[Arm], cut: str, faithfulness: bool
     ) -> None:
         self._spool, self.protocol, self._arms = spool, protocol, arms
-        self._reported = [name for name in TITLES if faithfulness or name not in FAITHFULNESS]
         self._has_presence = Capability.DENSE_FEATURES in arms[0].model.capabilities
+        self._reported = [name for name in TITLES if faithfulness or name not in FAITHFULNESS]
+        if not self._has_presence:
+            self._reported.remove("negatives_lit")
         self._by_fold = np.zeros((FOLDS, len(arms), CUTS, len(SUMS)))
         self.images = 0
         for _, _, scores in spool.under(protocol):  # in random order, so folds can take turns
@@ -79,27 +80,26 @@ class Summary:
                 "images": self.images,
                 "pairs": int(self._by_fold[:, i, 0, SUMS.index("pairs")].sum()),
                 "thresholds": [self._threshold(f, i) for f in range(min(FOLDS, self.images))],
-                "metrics": {name: _interval(v) for name, v in own.items() if name != "gap"},
+                "metrics": bootstrap.intervals({n: v for n, v in own.items() if n != "gap"}),
                 "change": None
                 if i == base
-                else {name: _interval(v - samples[name][:, base]) for name, v in own.items()},
+                else bootstrap.intervals({n: v - samples[n][:, base] for n, v in own.items()}),
                 "miou_by_threshold": curves[i].round(3).tolist(),
             }
 
     def _resample(self, seed: int) -> Metrics:
         """Each metric's [1 + resamples, arms]; row 0 is the dataset itself."""
-        totals = np.zeros((1 + RESAMPLES, len(self._arms), len(SUMS)))
-        rng, undrawn = np.random.default_rng(seed), np.full(RESAMPLES, self.images)
+        totals = np.zeros((1 + bootstrap.RESAMPLES, len(self._arms), len(SUMS)))
         evidence, owners = array("f"), array("i")
-        for number, (_, _, scores) in enumerate(self._spool.under(self.protocol)):
-            # Drawing images with replacement, one image at a time: a multinomial as binomials.
-            draws = rng.binomial(undrawn, 1 / (self.images - number))
-            undrawn -= draws
-            totals += np.append(1, draws)[:, None, None] * self._at_cuts(scores, number).sum(0)
+        images = zip(
+            self._spool.under(self.protocol), bootstrap.weights(self.images, seed), strict=True
+        )
+        for number, ((_, _, scores), times) in enumerate(images):
+            totals += times[:, None, None] * self._at_cuts(scores, number).sum(0)
             evidence.extend(np.stack([scores["evidence"], scores["negative_evidence"]], -1).flat)
             owners.extend([number] * len(scores))
         samples = metrics(totals)
-        if self.protocol == "absent" and self._has_presence:
+        if self.protocol != "other-object" and self._has_presence:
             by_arm = np.asarray(evidence).reshape(len(owners), -1, 2).transpose(1, 2, 0)
             samples["presence_auroc"] = self._presence_auroc(by_arm, np.asarray(owners), seed)
         return samples
@@ -108,7 +108,7 @@ class Summary:
         distinct, index = np.unique(by_arm, axis=0, return_inverse=True)  # OSP does not move it
         rng, even = np.random.default_rng(seed), np.full(self.images, 1 / self.images)
         rows = []
-        for resample in range(1 + RESAMPLES):
+        for resample in range(1 + bootstrap.RESAMPLES):
             draws = rng.multinomial(self.images, even) if resample else np.ones(self.images)
             rows.append([weighted_auroc(pos, neg, draws[owners]) for pos, neg in distinct])
         return np.array(rows)[:, index.ravel()]
@@ -125,11 +125,7 @@ class Summary:
                     **self._labels(self._arms[j]),
                     "threshold": self._threshold(number % FOLDS, j),
                     **{name: round(float(values[name][i, j]), 4) for name in names},
-                    **{
-                        f"{side}presence": _presence(self._arms[j], scores[i, j][f"{side}evidence"])
-                        for side in ("", "negative_")
-                        if self._has_presence
-                    },
+                    **(_seen(self._arms[j], scores[i, j]) if self._has_presence else {}),
                 }
 
     def _labels(self, arm: Arm) -> dict[str, str]:
@@ -137,10 +133,9 @@ class Summary:
         return {"protocol": self.protocol, "method": method, "scale": scale, "arm": arm.name}
 
 
-def _presence(arm: Arm, evidence: np.ndarray) -> float:
-    return round(float(PRESENCES[arm.plan.settings.presence](torch.tensor(evidence))), 6)
-
-
-def _interval(samples: np.ndarray) -> dict[str, float]:
-    low, high = np.percentile(samples[1:], [2.5, 97.5])
-    return {"value": float(samples[0]), "low": float(low), "high": float(high)}
+def _seen(arm: Arm, pair: np.ndarray) -> dict[str, Any]:
+    rivals = {f"{side}rival": int(pair[f"{side}rival"]) for side in SIDES}
+    return {
+        **{f"{side}presence": round(float(pair[f"{side}presence"]), 6) for side in SIDES},
+        **{name: arm.plan.words[i] if i >= 0 else None for name, i in rivals.items()},
+    }

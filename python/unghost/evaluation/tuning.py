@@ -16,7 +16,13 @@ from unghost.attribution.explainer import Explainer
 from unghost.attribution.presets import Options, Preset
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.images import digest
-from unghost.evaluation.arms import cut_rule, require_scaled_maps, settings_per_method, tuned_on
+from unghost.evaluation.arms import (
+    cut_rule,
+    embed_classes,
+    require_scaled_maps,
+    settings_per_method,
+    tuned_on,
+)
 from unghost.evaluation.metrics import AT_SETTINGS, LOWER_IS_BETTER, THRESHOLDS, metrics, summands
 from unghost.evaluation.protocols import DatasetLike, Walk, opened
 from unghost.evaluation.result import Evaluation, measure
@@ -72,7 +78,7 @@ def tune(
         explainer: The model.
         dataset: A path, or the result of `open_dataset`.
         objective: "gap" (Eq. 49), or the name of a metric.
-        protocol: "absent" or "other-object".
+        protocol: "absent", "other-object" or "nearest".
         limit: How many images to tune on. By default 20, as in the paper, but at most half.
         atom_counts: Candidates for `max_atoms`.
         cosine_limits: Candidates for `max_cosine`. By default, a spread that suits the model.
@@ -97,7 +103,7 @@ def tune(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OSP left", UnghostWarning)  # poor candidates lose
         arms = _arms(explainer, walk, settings, {str(change): change for change in changes})
-    scorer, sums, seen = Scorer(arms), np.zeros(()), dict(tuned_on(options))
+    scorer, sums, seen = Scorer(walk, arms), np.zeros(()), dict(tuned_on(options))
     for sample, pairs in walk:
         sums = sums + summands(scorer(sample, pairs).scores).sum(0)
         seen[digest(sample.image)] = sample.id
@@ -173,6 +179,7 @@ def _arms(
 ) -> list[Arm]:
     if settings.osp is None:
         raise UnghostError("This varies OSP's settings: leave OSP on.")
+    embed_classes(explainer, walk, settings)
     variants = {PLAIN: None} | {name: replace(settings.osp, **c) for name, c in changes.items()}
     classes = list(walk.dataset.classes)
     plans = {n: explainer.plan(classes, replace(settings, osp=osp)) for n, osp in variants.items()}

@@ -23,7 +23,7 @@ from unghost._utils.plotting import base64_text
 from unghost._utils.storage import Location, Storage
 from unghost.data.accounts import JSON_FILE, ROWS_FILE
 from unghost.data.datasets import Dataset, open_dataset
-from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, LOWER_IS_BETTER, MAPS_FILE, TITLES
+from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, MAPS_FILE, TITLES, lower_is_better
 from unghost.report.tally import ResultRow
 from unghost.runs import shards
 from unghost.runs.folder import Run, is_run
@@ -187,7 +187,7 @@ class _EvaluationReader(ResultsReader):
         for arm in content["arms"]:
             self.facts[f"{arm['method']}, {arm['arm']}:"] = {**arm, "arm": None, "method": None}
         self.evaluation = {
-            "tables": _metric_tables(results),
+            "tables": _metric_tables(results) + _class_tables(content.get("all_classes", ())),
             "plots": _plots(self._storage),
             "worst": None if self._has_maps else _worst_pairs(self._storage),
         }
@@ -251,20 +251,26 @@ def _metric_tables(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [_table(", ".join(labels), list(arms)) for labels, arms in blocks]
 
 
+def _class_tables(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    blocks = groupby(results, itemgetter("method"))
+    return [_table(f"{method}, all classes", list(arms)) for method, arms in blocks]
+
+
 def _table(heading: str, arms: list[dict[str, Any]]) -> dict[str, Any]:
     metrics = [
         {
             "title": title,
-            "lower": name in LOWER_IS_BETTER,
+            "lower": lower_is_better(name, arms[0].get("protocol")),
             "values": [arm["metrics"].get(name) for arm in arms],
             "changes": [(arm["change"] or {}).get(name) for arm in arms],
         }
         for name, title in TITLES.items()
         if name in arms[0]["metrics"] or name in (arms[-1]["change"] or ())
     ]
+    pairs = f"{arms[0]['pairs']:,} pairs on " if "pairs" in arms[0] else ""
     return {
         "title": heading,
-        "size": f"{arms[0]['pairs']:,} pairs on {arms[0]['images']:,} images",
+        "size": f"{pairs}{arms[0]['images']:,} images",
         "arms": [arm["arm"] for arm in arms],
         "metrics": metrics,
     }
