@@ -93,7 +93,6 @@ class Explainer:
             layers: How far back from the last block the method reads.
             template: Wraps prompts and distractors; "{}" uses them as they are.
             threshold: Where `masks` cuts the maps.
-            presence: The definition of presence, by its name.
         """
         return self.explain_variants(image, prompts, [self.settings(options)])[0]
 
@@ -165,7 +164,7 @@ class Explainer:
                 f"segment is defined for densecam, not {settings.method}: leave out the method, or "
                 "the preset that chooses it."
             )
-        return Segmenter(model, partial(self.plan, settings=settings), listed, within)
+        return Segmenter(model, partial(self.embedding_plan, settings=settings), listed, within)
 
     def comparer(self, prompts: Sequence[str], options: Options) -> Comparer:
         pair = as_pair(prompts)
@@ -173,7 +172,7 @@ class Explainer:
         model = self.dual_encoder("compare")
         settings = self.settings(options | {"osp": False, "scale": "raw"})
         vocabulary = self.text_space(settings.template).vocabulary
-        return Comparer(model, self.embedding_plan(pair, settings), vocabulary)
+        return Comparer(model, self.embedding_plan(pair, settings, neighbours=False), vocabulary)
 
     def explain_variants(
         self, image: ImageLike, prompts: str | Iterable[str], variants: Sequence[Settings]
@@ -214,9 +213,12 @@ class Explainer:
             return WordPlan(cast(Diffusion, self.adapter), prompts, settings)
         return self.embedding_plan(prompts, settings)
 
-    def embedding_plan(self, prompts: list[str], settings: Settings) -> EmbeddingPlan:
+    def embedding_plan(
+        self, prompts: list[str], settings: Settings, *, neighbours: bool = True
+    ) -> EmbeddingPlan:
+        """Without `neighbours`, no rival that the user did not name costs a text embedding."""
         space = self.text_space(settings.template)
-        return EmbeddingPlan(self.dual_encoder(), space, prompts, settings)
+        return EmbeddingPlan(self.dual_encoder(), space, prompts, settings, neighbours)
 
     def dual_encoder(self, what: str = "This") -> DualEncoder:
         if not self.can(Capability.DENSE_FEATURES):

@@ -10,6 +10,7 @@ from unghost.models.base import Grid
 
 # A range below this share of the peak is rounding noise, which min-max would blow up.
 _FLAT = 1e-6
+_NEGLIGIBLE = 1e-12  # smaller weights make subnormal products, which a CPU is slow at
 
 
 def min_max(maps: Tensor, floor: float = 0) -> Tensor:
@@ -36,6 +37,23 @@ def smooth(maps: Tensor, sigma: float, size: Grid | None = None) -> Tensor:
     return _separably(maps, size or (maps.shape[-2], maps.shape[-1]), sigma)
 
 
+def smooth_to_mean(maps: Tensor, sigma: float) -> Tensor:
+    """As `smooth`, with the map's mean beyond its edges.
+
+    An edge would otherwise be the mean of fewer cells, so noisier, and hold too many of the peaks.
+    """
+    mean, (rows, columns) = maps.mean((-2, -1), keepdim=True), maps.shape[-2:]
+    down, across = (_padded_weights(n, sigma, maps.dtype, maps.device) for n in (rows, columns))
+    return torch.einsum("yh,...hx->...yx", down, (maps - mean) @ across.T).add_(mean)
+
+
+@lru_cache(64)
+def _padded_weights(cells: int, sigma: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    cell = torch.arange(cells, dtype=torch.float64, device="cpu")
+    weights = (-0.5 * ((cell[:, None] - cell) / sigma) ** 2).exp()
+    return F.threshold(weights / weights.sum(1).max(), _NEGLIGIBLE, 0).to(dtype).to(device)
+
+
 def _separably(maps: Tensor, size: Grid, sigma: float | None) -> Tensor:
     sides = zip(maps.shape[-2:], size, strict=True)
     down, across = (_weights(*side, sigma, maps.dtype, maps.device) for side in sides)
@@ -52,5 +70,5 @@ def _weights(
     if sigma is None:
         weights = (1 - (at.clamp(0, cells - 1) - cell).abs()).relu()
     else:
-        weights = (-0.5 * ((at - cell) / sigma) ** 2).softmax(1)
+        weights = F.threshold((-0.5 * ((at - cell) / sigma) ** 2).softmax(1), _NEGLIGIBLE, 0)
     return weights.to(dtype).to(device)

@@ -41,6 +41,15 @@ class TextSpace:
     def vocabulary(self) -> Tensor:
         return self.embed(default_vocabulary(), "the vocabulary")
 
+    @cached_property
+    def mean(self) -> Tensor:
+        """Of the vocabulary: what all words have in common."""
+        return self.vocabulary.mean(0)
+
+    @cached_property
+    def centred(self) -> Tensor:
+        return self.vocabulary - self.mean
+
     def cosine_quantile(self, quantile: float) -> float:
         """Of the |cosines| between the vocabulary's words: a limit that suits any model."""
         return min(float(self._cosines[round(quantile * (len(self._cosines) - 1))]), 1.0)
@@ -119,7 +128,8 @@ def cosine_limit(space: TextSpace, osp: OSP) -> float | None:
     if not isinstance(osp.max_cosine, str):
         return osp.max_cosine
     # Someone who lists "dog" as a distractor for "sheep" wants it removed, however close it is.
-    if isinstance(osp.distractors, tuple):
+    listed = osp.distractors
+    if isinstance(listed, tuple) or (listed and not listed.is_generated):
         return _SAME_TEXT_COSINE
     return space.cosine_quantile(_RELATED_QUANTILE)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from unghost._utils.errors import UnghostError
 from unghost.attribution.methods import Method
 from unghost.attribution.osp import Projection
-from unghost.attribution.presence import PRESENCES, SEEN
+from unghost.attribution.presence import SEEN, presence_from
 from unghost.attribution.settings import Settings
 from unghost.attribution.views import Activations, Layout, ViewEncoder
 from unghost.data.labels import check_prompt
@@ -26,7 +26,7 @@ from unghost.models.base import ImageModel
 from unghost.models.runtime import device_memory, not_finite, plain_computation
 
 MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
-# A plan holds about 15 KB for each prompt at a width of 768, so this many take 30 GB.
+# A plan holds about 17 KB for each prompt at a width of 768, so this many take 34 GB.
 MAX_RUN_PROMPTS = 2_000_000
 _HOST_WORKING_BYTES = 2**28
 _SHARE_OF_A_DEVICE = 1 / 8
@@ -52,6 +52,7 @@ class Maps:
     scores: Scores | None  # `None` from a model without dense features
     finite: Tensor  # one bool, left to be read with the rest so that nothing waits for the device
     plan: "Plan"
+    standing: Tensor | None = None  # like `raw`, from a plan whose prompts compete
 
     def scaled(self, scale: str | None = None) -> Tensor:
         """By default, on the plan's scale."""
@@ -63,12 +64,14 @@ class Maps:
         if not self.finite:
             raise not_finite(self.plan.model_name)
         scores = self.scores and Scores(*(each.cpu() for each in self.scores))
-        return Maps(self.raw.cpu(), scores, self.finite.cpu(), self.plan)
+        standing = None if self.standing is None else self.standing.cpu()
+        return Maps(self.raw.cpu(), scores, self.finite.cpu(), self.plan, standing)
 
 
 class Plan(ABC):
     projection: Projection | None = None  # where OSP has one list of words for each prompt
     words: Sequence[str] = ()  # all that the prompts are compared with
+    presence_bytes = 0  # of working memory, for each image and prompt
 
     def __init__(
         self, model: ImageModel, prompts: list[str], settings: Settings, method: Method, layers: int
@@ -101,17 +104,18 @@ class Plan(ABC):
             finite = sum((part.sum() for part in scores), raw.sum()).isfinite()
             # In an image of one colour, all that a map could show is the position embedding.
             for image in (i for i, blank in enumerate(activations.blank) if blank):
-                raw[image].zero_()
+                for maps in (raw, *scores[3:]):
+                    maps[image].zero_()
             if not scores:
                 return Maps(raw, None, finite, self)
-            evidence, similarity, rival = scores
-            presence = PRESENCES[self.settings.presence](evidence)
+            evidence, similarity, rival, *standing = scores
+            presence = presence_from(evidence)
             rival = rival.long().masked_fill_(presence >= SEEN, -1)
-            return Maps(raw, Scores(evidence, presence, similarity, rival), finite, self)
+            return Maps(raw, Scores(evidence, presence, similarity, rival), finite, self, *standing)
 
     @abstractmethod
     def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
-        """Raw maps and then, if the model has them, evidence, similarity and rivals."""
+        """Raw maps and then, if the model has them, evidence, similarity, rivals and standing."""
 
     @property
     def bears_half(self) -> bool:
@@ -139,7 +143,7 @@ class Plan(ABC):
         views = len(self.layout.boxes)
         # A few live copies of each view's map, and of the merged one.
         cells = 3 * views * math.prod(self.layout.grid) + 3 * math.prod(self.layout.merged)
-        per_prompt = views * self.footprint.prompt + 4 * cells
+        per_prompt = views * self.footprint.prompt + 4 * cells + self.presence_bytes
         images = memory // (views * self.footprint.method + prompts * per_prompt)
         return max(1, images), max(1, memory // per_prompt)
 

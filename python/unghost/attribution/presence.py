@@ -1,57 +1,145 @@
-"""Whether the model sees a prompt anywhere in an image.
+"""Whether the model sees a prompt in an image: it stands out somewhere, and no rival beats it there.
 
-Runs and presets record a definition by its name, so one that is released never changes: a better
-one gets a new name.
+Scores are standard scores against the vocabulary, so one set of constants serves every model.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from unghost.attribution.grids import smooth
+from unghost.attribution.cells import cell_embeddings, region_embeddings, view_embeddings
 from unghost.attribution.views import Layout
+from unghost.dictionary.relatives import Role
 from unghost.models.base import DenseFeatures, memoised
 
+# Runs and presets record this name. Whatever changes a presence, even the lexicon, needs a new one.
+DEFINITION = "rivals-v2"
 SEEN = 0.5  # the least presence that counts as seen
-REGION_SIGMA = 0.7  # cells; there is a region for every 2 x 2 of them
+
+CUT = 2.57  # the standing at which presence is one half
+CROWD_WEIGHT, CROWD_SHARPNESS = 0.7, 1.5
+BODY_CREDIT, BODY_FROM = 0.7, 2.0
+VIEW_HANDICAP = 0.6  # a view also scores what only goes with its subject
+VIEW_SAY = 0.7  # the most that views add to a rival's lead: it may be elsewhere in them
+_SLOPE, _VETO_SLOPE, _SUBJECT_SLOPE, _FOCUS = 4.0, 1.5, 3.0, 2.0
+_GHOST = 2.0  # a rival is named where the prompt itself scores this, and would have been a ghost
+_NEARLY_MAX = 16  # the sharpness of a soft maximum that a matrix product can take
 
 
-@dataclass(frozen=True)
-class Presence:
-    # From features, their layout, the unprojected prompts and the vocabulary: [images, prompts].
-    evidence: Callable[[DenseFeatures, Layout, Tensor, Tensor], Tensor]
-    midpoint: float  # the evidence at which presence is one half
-    slope: float
+class Contest(NamedTuple):
+    """The text side. All but `words` has a row for each prompt. Vectors are centred."""
 
-    def __call__(self, evidence: Tensor) -> Tensor:
-        return torch.sigmoid(self.slope * (evidence - self.midpoint))
+    words: Tensor  # [words, width]: the vocabulary, then all other rivals
+    targets: Tensor
+    roles: Tensor  # the `Role` of each word of the vocabulary
+    rivals: Tensor  # indices into `words`
+    tolerances: Tensor  # the lead that each rival needs; infinite for padding
+
+    def of(self, index: Any) -> "Contest":
+        return Contest(self.words, *(part[index] for part in self[1:]))
+
+    def like(self, other: Tensor) -> "Contest":
+        return Contest(*(t.to(other if t.is_floating_point() else other.device) for t in self))
+
+    def without_rivals(self, vectors: Tensor) -> "Contest":
+        roles, rivals = (t.new_zeros(len(vectors), t.shape[1]) for t in (self.roles, self.rivals))
+        return Contest(self.words, vectors, roles, rivals, rivals + torch.inf)
+
+    @property
+    def working_bytes(self) -> int:
+        return 4 * ((self.rivals.shape[1] + 4) * self.words.shape[1] + 4 * self.roles.shape[1])
 
 
-def best_standard_score(
-    features: DenseFeatures, layout: Layout, targets: Tensor, vocabulary: Tensor
-) -> Tensor:
-    """Each prompt's best standard score, over regions, against the vocabulary on that region.
+class _Places(NamedTuple):
+    """Embeddings, with the vocabulary's scores z on them: [images, ..., places]."""
 
-    The whole image's embedding describes its main subject; regions also give the rest a voice.
+    embeddings: Tensor
+    best: Tensor  # the greatest z
+    near_best: Tensor  # exp(_NEARLY_MAX * (z - best))
+    crowd: Tensor  # each word's share of the crowd's score, beyond an average word's
+
+
+def presence_from(evidence: Tensor) -> Tensor:
+    return torch.sigmoid(_SLOPE * evidence)
+
+
+def judge(
+    features: DenseFeatures, layout: Layout, vocabulary: Tensor, contest: Contest
+) -> tuple[Tensor, Tensor]:
+    """[images, prompts]: the evidence, positive if seen; and the rival ahead of it, or -1.
+
+    Regions find small things. The views' own embeddings are the better judges of fine differences.
     """
-    embeddings, mean, spread = _regions(features, vocabulary)
-    scores = (targets @ embeddings.flatten(1, 2).mT).sub_(mean).div_(spread)
-    return layout.merge(scores.unflatten(-1, embeddings.shape[1:3])).amax((-2, -1))
+    places, views = _regions_and_views(features, layout, vocabulary), len(layout.boxes)
+    scores, standing = _score(places, contest)
+    peaks, own, probes = [], [], []
+    for some in (slice(None, -views), slice(-views, None)):
+        focus = (_FOCUS * standing[..., some]).softmax(-1)  # on where the prompt is at its best
+        peaks.append(standing[..., some].amax(-1, keepdim=True))
+        own.append((focus * scores[..., some]).sum(-1, keepdim=True))
+        probes.append(focus @ places.embeddings[..., some].mT)
+    rivals = torch.einsum("kipw,iprw->kipr", torch.stack(probes), contest.words[contest.rivals])
+    in_regions, in_views = rivals - torch.stack(own)
+
+    by_region, by_view = peaks[0], peaks[1] - VIEW_HANDICAP
+    is_subject = torch.sigmoid(_SUBJECT_SLOPE * (by_view - by_region))
+    leads = (in_regions + ((in_views - in_regions) / 2).clamp_max(VIEW_SAY)).lerp(
+        in_views, is_subject
+    )
+    threat = (leads / contest.tolerances).amax(-1, keepdim=True)
+    evidence = (by_region.maximum(by_view) - CUT).minimum(_VETO_SLOPE * (1 - threat))
+
+    lead, column = leads.masked_fill(contest.tolerances.isinf(), 0).max(-1, keepdim=True)
+    rival = contest.rivals.expand_as(leads).gather(-1, column)
+    nameless = (lead <= 0) | (own[0].maximum(own[1]) < _GHOST)
+    return evidence[..., 0], rival.masked_fill(nameless, -1)[..., 0]
+
+
+def cell_standing(
+    features: DenseFeatures, layout: Layout, layers: int, vocabulary: Tensor, contest: Contest
+) -> Tensor:
+    """[images, prompts, rows, columns]. Unlike raw maps, these compare across prompts."""
+    places = _cells(features, layout, layers, vocabulary)
+    return _score(places, contest)[1].unflatten(-1, layout.merged)
+
+
+def _score(places: _Places, contest: Contest) -> tuple[Tensor, Tensor]:
+    """[images, prompts, places]: the best score of a prompt and its kinds; and its standing.
+
+    Its standing is that score, less a share of the crowd's: a soft maximum over unrelated words.
+    """
+
+    def having(role: Role) -> Tensor:
+        return (contest.roles == role).to(places.best.dtype)
+
+    def best(role: Role) -> Tensor:
+        return places.best.add((having(role) @ places.near_best).log_(), alpha=1 / _NEARLY_MAX)
+
+    scores = (contest.targets @ places.embeddings).maximum(best(Role.KIND))
+    crowd = (having(Role.UNRELATED) @ places.crowd).log1p_()
+    # A model names a body and not its parts, so they seldom stand out on their own.
+    on_body = best(Role.BODY).sub_(BODY_FROM).clamp_(0, 1)
+    standing = scores.sub(crowd, alpha=CROWD_WEIGHT / CROWD_SHARPNESS)
+    return scores, standing.add_(on_body, alpha=BODY_CREDIT)
 
 
 @memoised
-def _regions(features: DenseFeatures, vocabulary: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Their embeddings, and the mean and the spread of the vocabulary's scores on each."""
-    regions = (-(-features.grid[0] // 2), -(-features.grid[1] // 2))
-    channels = features.cells(features.region_layers).movedim(-1, 1)
-    embeddings = features.embed(smooth(channels, REGION_SIGMA, regions).movedim(1, -1))
-    spread, mean = torch.std_mean(embeddings @ vocabulary.T, dim=-1)
-    spread = spread.clamp_min(torch.finfo(spread.dtype).tiny)
-    return embeddings.unflatten(1, regions), mean[:, None], spread[:, None]
+def _regions_and_views(features: DenseFeatures, layout: Layout, vocabulary: Tensor) -> _Places:
+    both = (embed(features, layout, vocabulary) for embed in (region_embeddings, view_embeddings))
+    return _places(torch.cat(list(both), -1), vocabulary)
 
 
-FIRST_PRESENCE = "standard-score-v1"  # what is meant by a run or a preset that names none
-DEFAULT_PRESENCE = FIRST_PRESENCE
-PRESENCES = {FIRST_PRESENCE: Presence(best_standard_score, midpoint=2.7, slope=4.0)}
+@memoised
+def _cells(features: DenseFeatures, layout: Layout, layers: int, vocabulary: Tensor) -> _Places:
+    return _places(cell_embeddings(features, layout, layers, vocabulary).flatten(2), vocabulary)
+
+
+def _places(embeddings: Tensor, vocabulary: Tensor) -> _Places:
+    scores = vocabulary @ embeddings
+    best = scores.amax(1, keepdim=True)
+    # What would be subnormal is dropped: a CPU is slow at it.
+    near_best = F.threshold((scores - best).mul_(_NEARLY_MAX), -80, -torch.inf).exp_()
+    crowd = scores.mul_(CROWD_SHARPNESS).expm1_().div_(len(vocabulary))
+    return _Places(embeddings, best, near_best, crowd)

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
@@ -9,9 +10,9 @@ from importlib.resources import files
 from typing import Any, TypedDict
 
 from unghost._utils import checks
-from unghost._utils.errors import UnghostError
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution.methods import METHODS
-from unghost.attribution.presence import FIRST_PRESENCE
+from unghost.attribution.presence import DEFINITION
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.files import describe
 from unghost.data.text import parse_json, read_text, write_readable_json
@@ -95,9 +96,8 @@ def _parse(content: Any) -> Preset:
     # A misspelt "tuned_images" would let the images that were tuned on into a report.
     for key in content:
         checks.one_of(key, _FILE_KEYS, "key")
-    settings: dict[str, Any] = {"presence": FIRST_PRESENCE} | _object(
-        content.get("settings"), "settings", Settings
-    )
+    settings = _object(content.get("settings"), "settings", Settings, "presence")
+    is_current = settings.pop("presence", None) == DEFINITION
     if settings.get("osp") is not None:
         osp = _object(settings["osp"], "osp", OSP)
         if isinstance(osp.get("dictionary"), dict):
@@ -110,14 +110,18 @@ def _parse(content: Any) -> Preset:
         raise UnghostError('"tuned_model" must be the name of a model, or null.')
     if not isinstance(images, dict) or not all(isinstance(id_, str) for id_ in images.values()):
         raise UnghostError('"tuned_images" must be an object of image ids; tune again.')
-    return Preset(Settings(**settings), tuned_model=model, tuned_images=images)
+    read = Settings(**settings)
+    if model and not is_current and (read.scale == "calibrated" or read.method == "densecam"):
+        message = "The preset was tuned on another version's maps: tune again for its best values."
+        warnings.warn(message, UnghostWarning, stacklevel=2)
+    return Preset(read, tuned_model=model, tuned_images=images)
 
 
-def _object(content: Any, name: str, kind: type) -> dict[str, Any]:
+def _object(content: Any, name: str, kind: type, *more: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UnghostError(f'"{name}" must be an object.')
     for key in content:
-        checks.one_of(key, [each.name for each in fields(kind) if each.init], f"key of {name}")
+        checks.one_of(key, [*(each.name for each in fields(kind)), *more], f"key of {name}")
     return dict(content)
 
 
@@ -156,7 +160,6 @@ class Options(TypedDict, total=False):
     layers: int | None
     template: str | None
     threshold: float | None
-    presence: str | None
 
 
 def resolve(options: Options, family: str) -> Settings:

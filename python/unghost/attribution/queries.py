@@ -2,24 +2,26 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
+from unghost.attribution.cells import cell_embeddings
 from unghost.attribution.methods import METHODS
 from unghost.attribution.methods.daam import WordQueries
 from unghost.attribution.methods.paper import paper_variant
 from unghost.attribution.osp import DEFAULT_ATOMS, TextSpace, project, warn_of_unchanged
 from unghost.attribution.plan import Plan, Rows
-from unghost.attribution.presence import PRESENCES
+from unghost.attribution.presence import Contest, cell_standing, judge
+from unghost.attribution.rivals import find_rivals
 from unghost.attribution.settings import KEY_SPACE, OSP, Settings
-from unghost.attribution.views import WHOLE, Activations
+from unghost.attribution.views import Activations
 from unghost.data.labels import readable
 from unghost.dictionary import Dictionary, default_vocabulary
-from unghost.models.base import DenseFeatures
+from unghost.models.base import Capability, DenseFeatures
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.diffusion.prompts import KeyProjection, WordQuery
 from unghost.models.runtime import plain_computation, upload
@@ -32,8 +34,15 @@ DEFAULT_BETA = 0.1
 class EmbeddingPlan(Plan):
     """`targets` are the prompts' unit embeddings, and `queries` what OSP leaves of them."""
 
+    _competes = False
+
     def __init__(
-        self, model: DualEncoder, space: TextSpace, prompts: list[str], settings: Settings
+        self,
+        model: DualEncoder,
+        space: TextSpace,
+        prompts: list[str],
+        settings: Settings,
+        neighbours: bool,
     ) -> None:
         if (osp := settings.osp) and osp.chosen(*KEY_SPACE):
             raise UnghostError("beta and mode are for DAAM on Stable Diffusion: leave them out.")
@@ -48,20 +57,30 @@ class EmbeddingPlan(Plan):
             self.targets = space.embed([readable(prompt) for prompt in prompts])
             self.projection = project(space, prompts, self.targets, osp) if osp else None
             self.queries = self.projection.queries if self.projection else self.targets
-            self._vocabulary, self.words = space.vocabulary, default_vocabulary()
-        self._placed: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+            self._vocabulary = space.centred
+            self.words, self._contest = find_rivals(
+                space, prompts, self.targets, osp and osp.distractors, neighbours
+            )
+        self.presence_bytes = self._contest.working_bytes
+        self._placed: dict[tuple[torch.device, torch.dtype], _Placed] = {}
 
     def for_vectors(self, names: Sequence[str], vectors: Tensor) -> "EmbeddingPlan":
-        """The same settings for any vectors in the text space, with nothing projected out."""
-        plan = copy.copy(self)
-        plan.prompts, plan.targets, plan.queries = list(names), vectors, vectors
-        plan.projection, plan._placed = None, {}
+        """The same settings for any vectors in the text space, with no OSP and no rivals."""
+        plan = self.with_queries(vectors)
+        plan.prompts, plan.targets, plan.projection = list(names), vectors, None
+        plan._contest = self._contest.without_rivals(vectors)
         return plan
 
     def with_queries(self, queries: Tensor) -> "EmbeddingPlan":
         """The same prompts, presence and settings, with other unit queries."""
         plan = copy.copy(self)
         plan.queries, plan._placed = queries, {}
+        return plan
+
+    def competing(self) -> "EmbeddingPlan":
+        """The same, but its maps also have the standing that `competition.leads` needs."""
+        plan = copy.copy(self)
+        plan._competes = True
         return plan
 
     def describe(self) -> dict[str, Any]:
@@ -72,38 +91,48 @@ class EmbeddingPlan(Plan):
         return described
 
     def _compute(self, activations: Activations, rows: Rows) -> list[Tensor]:
-        features, wholes = activations.features, activations.of((WHOLE,)).features
+        features, layout, views = activations.features, self.layout, len(self.layout.boxes)
         assert isinstance(features, DenseFeatures)
-        assert isinstance(wholes, DenseFeatures)
-        embeddings, layout = wholes.embedding(), self.layout
-        targets, queries, vocabulary = self._like(embeddings)
-        index = _index(rows, len(layout.boxes), embeddings.device)
-        targets, queries = targets[index], queries[index]
-        best = (embeddings @ vocabulary.T).argmax(1, keepdim=True)
-        return [
-            layout.merge(self.method.compute(features, queries, self.layers)),
-            PRESENCES[self.settings.presence].evidence(features, layout, targets, vocabulary),
-            (targets[:: len(layout.boxes)] @ embeddings[:, :, None])[..., 0],
-            best.expand(-1, targets.shape[1]),
-        ]
+        embeddings = features.embedding()[::views]
+        targets, queries, vocabulary, contest = self._like(embeddings)
+        index = _index(rows, embeddings.device)
+        queries, contest = queries[index], contest.of(index)
+        if self.method.needs is Capability.DENSE_FEATURES:
+            cells = cell_embeddings(features, layout, self.layers, vocabulary)
+            raw = self.method.compute(cells, queries, self.layers)
+        else:
+            queries = queries if len(queries) == 1 else queries.repeat_interleave(views, 0)
+            raw = layout.merge(self.method.compute(features, queries, self.layers))
+        evidence, rival = judge(features, layout, vocabulary, contest)
+        parts = [raw, evidence, (targets[index] @ embeddings[:, :, None])[..., 0], rival]
+        if self._competes:
+            parts.append(cell_standing(features, layout, self.layers, vocabulary, contest))
+        return parts
 
-    def _like(self, other: Tensor) -> list[Tensor]:
-        """The targets, the queries and the vocabulary go to a device once."""
+    def _like(self, other: Tensor) -> "_Placed":
+        """The text side goes to a device once."""
         if (key := (other.device, other.dtype)) not in self._placed:
-            self._placed[key] = [
-                t.to(other) for t in (self.targets, self.queries, self._vocabulary)
-            ]
+            targets, queries = self.targets.to(other), self.queries.to(other)
+            vocabulary, contest = self._vocabulary.to(other), self._contest.like(other)
+            self._placed[key] = _Placed(targets, queries, vocabulary, contest)
         return self._placed[key]
 
 
-def _index(rows: Rows, views: int, device: torch.device) -> Any:
-    """Takes [prompts, width] to [1 or all views, rows, width]. Short lists are padded."""
+class _Placed(NamedTuple):
+    targets: Tensor
+    queries: Tensor
+    vocabulary: Tensor
+    contest: Contest
+
+
+def _index(rows: Rows, device: torch.device) -> Any:
+    """Takes [prompts, ...] to [1 or all images, rows, ...]. Short lists are padded."""
     if isinstance(rows, range):
         return None, slice(rows.start, rows.stop)
     padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for line, own in zip(padded, rows, strict=True):
         line[: len(own)] = own
-    return upload(list(padded.repeat(views, 0)), device)
+    return upload(list(padded), device)
 
 
 class WordPlan(Plan):

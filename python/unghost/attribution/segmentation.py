@@ -20,8 +20,9 @@ from unghost._utils.storage import free_paths, make_folder, write_atomically, wr
 from unghost.attribution import competition
 from unghost.attribution.explanation import MAX_MAP_VALUES
 from unghost.attribution.grids import resize
-from unghost.attribution.plan import Plan, as_prompts, view_encoder
+from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presence import SEEN
+from unghost.attribution.queries import EmbeddingPlan
 from unghost.data.labels import readable
 from unghost.models.base import ImageModel
 
@@ -198,7 +199,7 @@ class Segmenter:
     def __init__(
         self,
         model: ImageModel,
-        plan_for: Callable[[list[str]], Plan],
+        plan_for: Callable[[list[str]], EmbeddingPlan],
         prompts: list[str],
         within: str | None,
     ) -> None:
@@ -216,7 +217,7 @@ class Segmenter:
         asked = [self._prompts[i] for i in firsts.values()]
         if within is not None:
             asked = competition.part_prompts([readable(p) for p in asked], readable(within))
-        self._plan = plan_for(asked)
+        self._plan = plan_for(asked).competing()
         self._encode = view_encoder(model, [self._plan], half=True)
 
     def __call__(self, images: Sequence[Image.Image]) -> Iterator[Segmentation]:

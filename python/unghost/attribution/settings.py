@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost.attribution.methods import METHODS, SCALES
-from unghost.attribution.presence import DEFAULT_PRESENCE, PRESENCES
+from unghost.attribution.presence import DEFINITION
 from unghost.attribution.views import MOST_TILES
 from unghost.data.labels import check_prompt
 from unghost.data.text import visible
@@ -25,11 +25,12 @@ class OSP:
 
     Args:
         dictionary: Words, a mapping from each prompt to its own words, or a file of either.
-            By default, the general vocabulary that ships with unghost.
+            By default, the general vocabulary that ships with unghost. Your own words are also
+            rivals: a prompt is not seen where the model prefers one of them.
         max_atoms: The most distractors to remove from one prompt. "auto" is 8.
         max_cosine: Distractors at least this similar to the prompt are left in, since they
             carry its meaning. `None` filters nothing. "auto" takes the limit from the model; for
-            a plain list of your own, it spares only the prompt itself, as it does for DAAM.
+            a list or a mapping of your own, it spares only the prompt itself, as it does for DAAM.
         beta: For DAAM only: how much of the projection to subtract, 0 to 1. "auto" is 0.1.
         mode: For DAAM only: "omp", or "sequential" as in the OSP authors' code.
     """
@@ -87,12 +88,10 @@ class Settings:
     template: str = "a photo of a {}."
     threshold: float | None = None
     paper: bool = False
-    presence: str = DEFAULT_PRESENCE
 
     def __post_init__(self) -> None:
         checks.one_of(self.method, METHODS, "method")
         checks.one_of(self.scale, SCALES, "scale")
-        checks.one_of(self.presence, PRESENCES, "presence")
         if self.osp is not None and not isinstance(self.osp, OSP):
             raise UnghostError(f"osp must be True, False or unghost.OSP(...), not {self.osp!r}.")
         object.__setattr__(self, "template", _template(self.template))
@@ -127,7 +126,7 @@ class Settings:
 
     def describe(self) -> dict[str, Any]:
         """As JSON, without the dictionary's words."""
-        described = vars(self) | {"size": self.size and list(self.size)}
+        described = vars(self) | {"size": self.size and list(self.size), "presence": DEFINITION}
         if self.osp is not None:
             described["osp"] = {
                 "dictionary": "default" if self.osp.dictionary is None else "custom",

@@ -163,7 +163,6 @@ class MapFlags:
     layers: Annotated[int | None, Option(help="How far back from the last block to read.")] = None
     template: Annotated[str | None, Option(help="By default, 'a photo of a {}.'")] = None
     threshold: Annotated[float | None, Option(help="Where masks cut the maps.")] = None
-    presence: Annotated[str | None, Option(help="The definition of presence, by name.")] = None
     distractor: Annotated[
         list[str] | None,
         Option("--distractor", "-d", help="A word for OSP to remove. Repeat for more."),
@@ -194,7 +193,6 @@ class MapFlags:
             "layers": self.layers,
             "template": self.template,
             "threshold": self.threshold,
-            "presence": self.presence,
         }
         chosen = method or open_preset(self.preset or "default").settings.method
         resolve(options, "diffusion" if chosen == "daam" else "siglip")

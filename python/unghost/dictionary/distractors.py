@@ -64,6 +64,11 @@ class Dictionary(Mapping[str, Words]):
         """The `strategy`, what it used, and under `missing` the classes it failed on, with why."""
         return {"strategy": self._strategy, "missing": {}} | deepcopy(self._provenance)
 
+    @property
+    def is_generated(self) -> bool:
+        """Whether a strategy found its words, which may then hold the target's own meaning."""
+        return self._strategy != "custom"
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that `load`, `OSP(dictionary=...)` and `--dictionary` read."""
         write_readable_json(os.path.expanduser(path), to_json(self))

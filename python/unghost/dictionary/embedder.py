@@ -13,7 +13,7 @@ from unghost._utils.loops import batched, progress
 from unghost.models.vit.encoder import DualEncoder, Tokens
 
 _BATCH = 16
-_MOST_IN_MEMORY = 20_000
+_MOST_IN_MEMORY = 30_000  # 2,000 prompts with their rivals
 
 
 class EmbeddingCache:

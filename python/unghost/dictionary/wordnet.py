@@ -46,7 +46,7 @@ def from_wordnet(
         progress("Reading WordNet", len(labels), show=len(labels) > _MANY) as step,
     ):
         for label in labels:
-            if (sense := _choose_sense(reader, label)) is None:
+            if (sense := likeliest_sense(reader, label)) is None:
                 missing[label] = "WordNet has no such noun; give an id, or a name such as dog.n.01"
             else:
                 itself = lemmas(sense) | {folded_name(label)}
@@ -86,7 +86,7 @@ def _describe(sense: Any) -> dict[str, str]:
     return {"id": wordnet.noun_id(sense), "synset": sense.name(), "gloss": sense.definition()}
 
 
-def _choose_sense(reader: Any, label: str) -> Any:
+def likeliest_sense(reader: Any, label: str) -> Any:
     """The sense that the label states or else its likeliest physical one, or `None`."""
     if wordnet.stated_sense(label):
         return stated_synset(label)

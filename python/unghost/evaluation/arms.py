@@ -139,6 +139,10 @@ def cut_rule(cut: str | None, options: Options) -> str:
     return cut
 
 
+def _competing(plan: Plan) -> Plan:
+    return cast(EmbeddingPlan, plan).competing()
+
+
 class _Arms:
     def __init__(
         self,
@@ -164,9 +168,11 @@ class _Arms:
             prompts = part_prompts([readable(name) for name in self._classes], self._within)
             for arm, parts in zip(arms, self._variants(prompts, settings), strict=True):
                 presence = self._presence_plan(arm.plan)
-                yield replace(arm, presence_plan=presence, segment_plan=parts.plan)
+                yield replace(arm, presence_plan=presence, segment_plan=_competing(parts.plan))
         else:  # the maps that compete bring their presence
-            yield from (replace(a, presence_plan=a.plan, segment_plan=a.plan) for a in arms)
+            for arm in arms:
+                plan = _competing(arm.plan)
+                yield replace(arm, presence_plan=plan, segment_plan=plan)
         if settings.scale == "calibrated":
             yield from (replace(a, scale="minmax") for a in arms if a.name in (PLAIN, WITH_OSP))
 
@@ -189,7 +195,7 @@ class _Arms:
         if self._noise:
             arms.append(replace(arm("random-weights", main), model=self._noise))
         if "vocabulary-mean" in self._controls:
-            mean = explainer.text_space(settings.template).vocabulary.mean(0)
+            mean = explainer.text_space(settings.template).mean
             centred = embedded.with_queries(F.normalize(embedded.targets - mean, dim=1))
             arms.append(arm("vocabulary-mean", centred, osp=None))
         return arms

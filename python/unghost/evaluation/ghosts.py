@@ -86,7 +86,7 @@ def leakage(explainer: Explainer, labels: Iterable[str], **options: Unpack[Optio
     for name in ("scale", "size", "tiles", "layers", "threshold"):
         if options.get(name) is not None:
             raise UnghostError(f"Leakage between texts does not depend on {name}: leave it out.")
-    plan = explainer.embedding_plan(listed, explainer.settings(options))
+    plan = explainer.embedding_plan(listed, explainer.settings(options), neighbours=False)
     targets, queries = plan.targets, plan.queries
     return Leakage(listed, targets @ targets.T, queries @ targets.T)
 

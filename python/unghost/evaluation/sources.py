@@ -101,14 +101,16 @@ def ghost_sources(
     if options.get("scale") not in (None, "raw") or options.get("threshold") is not None:
         raise UnghostError("Signed maps are always raw: leave out scale and threshold.")
     picture, settings = load_image(image), explainer.settings(options)
-    plan = explainer.embedding_plan(prompts, replace(settings, osp=None))
+    plan = explainer.embedding_plan(prompts, replace(settings, osp=None), neighbours=False)
     osp, space = settings.osp or OSP(), explainer.text_space(settings.template)
     if osp.chosen(*KEY_SPACE):
         raise UnghostError("beta and mode are for DAAM on Stable Diffusion: leave them out.")
     # A preset's limit is not taken: it keeps out near words, and those are a ghost's sources.
     limit = getattr(options.get("osp"), "max_cosine", None)
     candidates = _candidates(space, prompt, osp, limit if isinstance(limit, float) else 1)
-    survey = explainer.plan(candidates, presence_settings(plan)) if candidates else None
+    survey = None
+    if candidates:
+        survey = explainer.embedding_plan(candidates, presence_settings(plan), neighbours=False)
     activations = view_encoder(explainer.adapter, [plan, survey or plan])([picture])
     seen: list[str] = []
     if survey:

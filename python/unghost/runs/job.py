@@ -13,12 +13,12 @@ from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost._utils.storage import Location, Storage, csv_bytes
+from unghost.attribution import presence
 from unghost.attribution.competition import part_prompts
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
-from unghost.attribution.settings import Settings
 from unghost.data import labels
 from unghost.data.sources import Source, open_source
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
@@ -115,7 +115,7 @@ class _Job:
             shared = every = part_prompts(parts, labels.readable(self.within))
         # Before the lock, whose file would be the only change to the folder.
         if is_run(storage) and (stored := earlier_run(storage)):
-            manifest.require_resumable(storage, stored, Settings().describe()["presence"])
+            manifest.require_resumable(storage, stored, presence.DEFINITION)
         with exclusive(storage) as check_lock:
             stored = earlier_run(storage)
             left = Remainder(storage, source, stored["root"] if stored else source.root)
@@ -126,7 +126,10 @@ class _Job:
                     f"Label maps need densecam, on CLIP or SigLIP, and the method is "
                     f"{settings.method}: change it, or leave out --segment and --within."
                 )
-            plan = explainer.plan(every, settings)
+            if self.segment:
+                plan: Plan = explainer.embedding_plan(every, settings).competing()
+            else:
+                plan = explainer.plan(every, settings)
             stores = {"keep_maps": self.keep_maps, "segment": self.segment, "within": self.within}
             asked = _describe(explainer.adapter, plan, len(shared)) | stores
             if stored:

@@ -22,7 +22,7 @@ from unghost.models.runtime import (
     upload,
 )
 from unghost.models.vit.tower import ForwardPass, VisionTower
-from unghost.models.vit.trace import Trace
+from unghost.models.vit.trace import REGION_LAYERS, Trace
 
 MAX_PATCHES = 64 * 64
 _QUICK_GRID = (3, 3)
@@ -155,7 +155,7 @@ class DualEncoder(ImageModel):
             tower = self.tower()
             precision = torch.float16 if half and self.may_use_half else self.dtype
             forward = self._forward_pass(tower, grid, precision)
-        keep = max(layers + 1, tower.head.region_layers)  # a block's input, and its output
+        keep = max(layers, REGION_LAYERS) + 1  # a block's input, and its output
         return lambda pixels: Trace(tower, forward(pixels, keep), grid, precision)
 
     def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint:

@@ -52,7 +52,6 @@ class Readout(Protocol):
 
 class Head(ABC):
     family: ClassVar[str]
-    region_layers: ClassVar[int]  # how many of the last layers are averaged into a region
 
     @abstractmethod
     def read(self, tokens: Tensor) -> Readout: ...
@@ -83,7 +82,6 @@ class ClassTokenHead(Head):
     projections: tuple[Linear, ...]
 
     family = "clip"
-    region_layers = 1
 
     def read(self, tokens: Tensor) -> Readout:
         return _ClassTokenReadout(self, tokens, 1)
@@ -139,7 +137,6 @@ class AttentionPoolHead(Head):
     unread_prefix: int = 0  # leading tokens, such as registers, that the pooler does not see
 
     family = "siglip"
-    region_layers = 3
 
     def read(self, tokens: Tensor) -> Readout:
         return _PooledReadout(self, tokens)

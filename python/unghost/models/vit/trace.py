@@ -12,6 +12,7 @@ from unghost.models.vit.heads import Readout
 from unghost.models.vit.layers import LinearisedBlock
 from unghost.models.vit.tower import VisionTower, working_dtype
 
+REGION_LAYERS = 3
 # Elements in a chunk's largest temporary. On a CPU, larger ones fall out of cache.
 _CHUNK_ELEMENTS = {"cpu": 2**22}
 _ACCELERATOR_CHUNK_ELEMENTS = 2**26
@@ -29,7 +30,7 @@ class Trace(DenseFeatures):
     ) -> None:
         super().__init__(grid, states[-1].device)
         self.tower, self.states, self._precision = tower, states, precision
-        self.region_layers = min(tower.head.region_layers, len(tower.blocks))
+        self.region_layers = min(REGION_LAYERS, len(tower.blocks))
 
     def __len__(self) -> int:
         return len(self.states[-1])

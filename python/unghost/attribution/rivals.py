@@ -1,0 +1,106 @@
+"""Each prompt's rivals in a model's text space, and the lead that each needs to put it out.
+
+They are the nearest words of the vocabulary, the prompt's neighbours in the lexicon, and the
+user's distractors.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unghost.attribution.osp import TextSpace
+from unghost.attribution.presence import Contest
+from unghost.data.labels import readable
+from unghost.dictionary import Dictionary, Distractors, default_vocabulary
+from unghost.dictionary.relatives import SMALL_GROUP, Relatives, relatives
+
+FROM_VOCABULARY, FROM_DISTRACTORS = 12, 16
+# The lead that a rival needs, in standard scores, if it is as far from the prompt as words usually
+# are. It grows with the group that holds both: in a large one, the two may be side by side.
+TOLERANCE, LARGE_GROUP = 0.58, 160
+NAMED_TOLERANCE = 0.3  # of a lone distractor. The more there are, the likelier one leads by chance
+_NEAREST_DISTANCE = 0.15  # of the usual one
+_AT_ONCE = 2**24  # values of a temporary
+
+
+def find_rivals(
+    space: TextSpace,
+    prompts: Sequence[str],
+    targets: Tensor,
+    distractors: Distractors | None,
+    neighbours: bool,
+) -> tuple[list[str], Contest]:
+    """All the words that are anyone's rival, and the contest, whose indices are into them."""
+    vocabulary, step = default_vocabulary(), max(1, _AT_ONCE // len(space.vocabulary))
+    kin: list[Relatives] = []
+    own: list[dict[str, float]] = []
+    for first in range(0, len(prompts), step):
+        cosines = (targets[first : first + step] @ space.vocabulary.T).numpy()
+        for prompt, near in zip(prompts[first : first + step], cosines, strict=True):
+            kin.append(each := relatives(readable(prompt), vocabulary[near.argmax()]))
+            nearest = each.akin[np.argsort(-near[each.akin], kind="stable")[:FROM_VOCABULARY]]
+            groups = {vocabulary[i]: each.groups[i] for i in nearest}
+            groups |= each.neighbours if neighbours else {}
+            own.append({word: _tolerance(size) for word, size in groups.items()})
+    if distractors:
+        for each, rivals, words in zip(
+            kin, own, _named(space, prompts, targets, distractors), strict=True
+        ):
+            lone = NAMED_TOLERANCE * math.sqrt(len(words))
+            for word in islice(filter(each.admits, words), FROM_DISTRACTORS):
+                rivals[word] = min(
+                    lone, _tolerance(each.group_with(word)), rivals.get(word, math.inf)
+                )
+
+    number = {word: i for i, word in enumerate(dict.fromkeys(chain(vocabulary, *own)))}
+    others = list(number)[len(vocabulary) :]
+    embedded = space.centred
+    if others:
+        embedded = torch.cat([embedded, space.embed(others, "rivals") - space.mean])
+    shape = len(prompts), max(1, *map(len, own))
+    indices, tolerances = np.zeros(shape, np.int64), np.full(shape, np.inf, np.float32)
+    for row, rivals in enumerate(own):
+        indices[row, : len(rivals)] = [number[word] for word in rivals]
+        tolerances[row, : len(rivals)] = list(rivals.values())
+    roles = torch.from_numpy(np.stack([each.roles for each in kin]))
+    contest = Contest(
+        embedded, targets - space.mean, roles, *map(torch.from_numpy, (indices, tolerances))
+    )
+    usual = (2 * space.centred.square().sum(1).mean()).sqrt()
+    contest.tolerances.mul_((_distances(contest) / usual).clamp_min(_NEAREST_DISTANCE))
+    return list(number), contest
+
+
+def _tolerance(group: int) -> float:
+    return TOLERANCE * math.sqrt(min(max(group, SMALL_GROUP), LARGE_GROUP) / SMALL_GROUP)
+
+
+def _named(
+    space: TextSpace, prompts: Sequence[str], targets: Tensor, distractors: Distractors
+) -> Iterator[list[str]]:
+    """Each prompt's nearest distractors, nearest first, with some to spare for its own kinds."""
+    shared = (
+        None if isinstance(distractors, Dictionary) else space.embed(distractors, "distractors")
+    )
+    for prompt, target in zip(prompts, targets, strict=True):
+        words = (
+            distractors.get(prompt) or () if isinstance(distractors, Dictionary) else distractors
+        )
+        if not words:
+            yield []
+            continue
+        cosines = (space.embed(words, "distractors") if shared is None else shared) @ target
+        nearest = cosines.topk(min(len(words), 8 * FROM_DISTRACTORS)).indices.tolist()
+        itself = readable(prompt).casefold()
+        yield [words[i] for i in nearest if words[i].casefold() != itself]
+
+
+def _distances(contest: Contest) -> Tensor:
+    """From each prompt to each of its rivals: near words can only differ by a little."""
+    step = max(1, _AT_ONCE // 16 // (contest.rivals.shape[1] * contest.words.shape[1]))
+    parts = zip(contest.rivals.split(step), contest.targets.split(step), strict=True)
+    return torch.cat([contest.words[r].sub_(t[:, None]).norm(dim=-1) for r, t in parts])
