@@ -15,7 +15,7 @@ from unghost.dictionary.wordnet import likeliest_sense
 
 CORRECTIONS = Path(__file__).with_name("lexicon_corrections.tsv")
 TABLE = Path(__file__).parents[1] / "python/unghost/dictionary/lexicon.tsv"
-VISIBLE = {f"noun.{name}" for name in ["animal", "artifact", "body", "food", "object", "person", "plant"]}
+VISIBLE = {"animal", "artifact", "body", "food", "object", "person", "plant"}
 SIGNS = ("sign.n.02", "visual_signal.n.01")  # which WordNet files under communication
 TAXA = ("taxonomic_group.n.01",)  # a genus or a family is not a thing to be seen
 RUDE = ("disparagement.n.01", "ethnic_slur.n.01", "obscenity.n.02")
@@ -121,7 +121,7 @@ def main() -> None:
     senses = Senses(reader)
     signs, taxa = kinds_of(reader, SIGNS), kinds_of(reader, TAXA)
     for synset in reader.all_synsets("n"):
-        visible = synset.lexname() in VISIBLE or synset in signs
+        visible = synset.lexname().removeprefix("noun.") in VISIBLE or synset in signs
         rude = any(domain.name() in RUDE for domain in synset.usage_domains())
         if visible and not rude and synset not in taxa and not synset.instance_hypernyms():
             senses.add(synset)

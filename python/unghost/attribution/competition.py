@@ -14,7 +14,7 @@ NONE = -1
 PEAK_SHARE, CUT = 0.55, 0.9
 EVIDENCE_WEIGHT, MOST_EVIDENCE = 0.4, 1.5  # a prompt that is barely seen gets less
 # A part is taken to be there if its whole is, so that it only has to be told from the others.
-PART_PEAK_SHARE, PART_CUT, WHOLE_PEAK_SHARE = 0.4, 0.6, 0.3
+PART_PEAK_SHARE, PART_CUT, WHOLE_PEAK_SHARE = 0.3, 0.6, 0.3
 _OUT = -1.0  # the lead of a prompt that is not seen
 _VALUES_AT_ONCE = 2**25
 

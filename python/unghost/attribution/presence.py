@@ -1,4 +1,4 @@
-"""Whether the model sees a prompt in an image: it stands out somewhere, and no rival beats it there.
+"""Whether the model sees a prompt: it stands out somewhere, and no rival beats it there.
 
 Scores are standard scores against the vocabulary, so one set of constants serves every model.
 """
@@ -20,7 +20,7 @@ SEEN = 0.5  # the least presence that counts as seen
 
 CUT = 2.57  # the standing at which presence is one half
 CROWD_WEIGHT, CROWD_SHARPNESS = 0.7, 1.5
-BODY_CREDIT, BODY_FROM = 0.7, 2.0
+BODY_FROM = 2.0  # a body's score beyond this is credited to its parts, up to 1
 VIEW_HANDICAP = 0.6  # a view also scores what only goes with its subject
 VIEW_SAY = 0.7  # the most that views add to a rival's lead: it may be elsewhere in them
 _SLOPE, _VETO_SLOPE, _SUBJECT_SLOPE, _FOCUS = 4.0, 1.5, 3.0, 2.0
@@ -122,7 +122,7 @@ def _score(places: _Places, contest: Contest) -> tuple[Tensor, Tensor]:
     # A model names a body and not its parts, so they seldom stand out on their own.
     on_body = best(Role.BODY).sub_(BODY_FROM).clamp_(0, 1)
     standing = scores.sub(crowd, alpha=CROWD_WEIGHT / CROWD_SHARPNESS)
-    return scores, standing.add_(on_body, alpha=BODY_CREDIT)
+    return scores, standing.add_(on_body)
 
 
 @memoised

@@ -29,17 +29,20 @@ _LOOSE = 4  # how much wider the groups of an everyday word count
 _MOST_WORDS = 64  # about a text window
 _LONGEST_NAME = 4  # in words
 # The first of each is the one that stands as a rival. The others are too like it to be its rivals.
-COLOURS = tuple(
-    tuple(family.split("/"))
-    for family in ["black", "white", "gray/grey/silver", "red/maroon", "orange", "yellow/gold/golden", "green", "blue/navy/turquoise", "purple/violet", "pink", "brown/beige/tan"]
-)
+_SHADES = """
+    black white gray/grey/silver red/maroon orange yellow/gold/golden green blue/navy/turquoise
+    purple/violet pink brown/beige/tan
+"""
+COLOURS = tuple(tuple(family.split("/")) for family in _SHADES.split())
 _COLOUR = {name: family for family in COLOURS for name in family}
 _WORD = re.compile(r"\w+(?:[-.]\w+)*(?:['\u2019]s\b)?")
 _OWNER = re.compile(r"['\u2019]s$")
 _OPENING = re.compile(r"^((an?|the) )?((photo|picture|image) of )?((an?|the|some) )?")
-_ENDS_SUBJECT = frozenset(
-    ["a", "an", "the", "and", "or", "of", "in", "on", "at", "by", "with", "without", "near", "under", "over", "behind", "beside", "from", "that", "who", "which", "is", "are"]
-)
+_FUNCTION_WORDS = """
+    a an the and or of in on at by with without near under over behind beside from that who which
+    is are
+"""
+_ENDS_SUBJECT = frozenset(_FUNCTION_WORDS.split())
 
 
 class Role(IntEnum):
@@ -158,7 +161,7 @@ def _recoloured(prompt: str, phrase: _Phrase, colour: str) -> Iterator[tuple[str
 
 
 def _neighbours(noun: _Noun) -> Iterator[tuple[str, int, bool]]:
-    """Siblings, then cousins: the name, the size of the group, and whether the vocabulary has it."""
+    """Siblings, then cousins: the name, the size of the group, and if the vocabulary has it."""
     if _is_a(noun.usual, "person") or _is_a(noun.usual, "body part"):
         return  # WordNet's words for these overlap, and some are not polite
     table, rings = lexicon(), defaultdict[tuple[int, int], list[tuple[Sense, int]]](list)
