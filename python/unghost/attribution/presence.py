@@ -88,10 +88,11 @@ def judge(
     leads = (in_regions + ((in_views - in_regions) / 2).clamp_max(VIEW_SAY)).lerp(
         in_views, is_subject
     )
-    threat = (leads / contest.tolerances).amax(-1, keepdim=True)
+    padding = contest.tolerances.isinf()  # how much a prompt has depends on the other prompts
+    threat = (leads / contest.tolerances).masked_fill_(padding, -torch.inf).amax(-1, keepdim=True)
     evidence = (by_region.maximum(by_view) - CUT).minimum(_VETO_SLOPE * (1 - threat))
 
-    lead, column = leads.masked_fill(contest.tolerances.isinf(), 0).max(-1, keepdim=True)
+    lead, column = leads.masked_fill(padding, 0).max(-1, keepdim=True)
     rival = contest.rivals.expand_as(leads).gather(-1, column)
     nameless = (lead <= 0) | (own[0].maximum(own[1]) < _GHOST)
     return evidence[..., 0], rival.masked_fill(nameless, -1)[..., 0]

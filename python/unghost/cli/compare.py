@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _OSP_FLAGS = "distractor", "dictionary", "max_atoms", "max_cosine", "beta", "mode"
 
 
-@without_flags("scale", "threshold", "presence", *_OSP_FLAGS)
+@without_flags("scale", "threshold", *_OSP_FLAGS)
 @with_flag_groups
 def compare(
     source: SourceArgument,

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from unghost.attribution.segmentation import Segmenter
 
 
-@without_flags("scale", "threshold", "presence", "beta", "mode")
+@without_flags("scale", "threshold", "beta", "mode")
 @with_flag_groups
 def segment(
     source: SourceArgument,
