@@ -24,7 +24,8 @@ BODY_FROM = 2.0  # a body's score beyond this is credited to its parts, up to 1
 VIEW_HANDICAP = 0.6  # a view also scores what only goes with its subject
 VIEW_SAY = 0.7  # the most that views add to a rival's lead: it may be elsewhere in them
 _SLOPE, _VETO_SLOPE, _SUBJECT_SLOPE, _FOCUS = 4.0, 1.5, 3.0, 2.0
-_GHOST = 2.0  # a rival is named where the prompt itself scores this, and would have been a ghost
+_GHOST, _THERE = 2.0, 3.0  # the scores of a prompt and of its rival from which that is named
+_PLAIN = 0.5  # a head start in being named: "cow" says more than "beef cattle"
 _NEARLY_MAX = 16  # the sharpness of a soft maximum that a matrix product can take
 
 
@@ -85,17 +86,20 @@ def judge(
 
     by_region, by_view = peaks[0], peaks[1] - VIEW_HANDICAP
     is_subject = torch.sigmoid(_SUBJECT_SLOPE * (by_view - by_region))
-    leads = (in_regions + ((in_views - in_regions) / 2).clamp_max(VIEW_SAY)).lerp(
-        in_views, is_subject
-    )
+    in_both = in_regions + ((in_views - in_regions) / 2).clamp_max(VIEW_SAY)
+    leads = in_both.lerp(in_views, is_subject)
     padding = contest.tolerances.isinf()  # how much a prompt has depends on the other prompts
-    threat = (leads / contest.tolerances).masked_fill_(padding, -torch.inf).amax(-1, keepdim=True)
-    evidence = (by_region.maximum(by_view) - CUT).minimum(_VETO_SLOPE * (1 - threat))
+    threats = (leads / contest.tolerances).masked_fill_(padding, -torch.inf)
+    margin = by_region.maximum(by_view) - CUT
+    evidence = margin.minimum(_VETO_SLOPE * (1 - threats.amax(-1, keepdim=True)))
 
-    lead, column = leads.masked_fill(padding, 0).max(-1, keepdim=True)
-    rival = contest.rivals.expand_as(leads).gather(-1, column)
-    nameless = (lead <= 0) | (own[0].maximum(own[1]) < _GHOST)
-    return evidence[..., 0], rival.masked_fill(nameless, -1)[..., 0]
+    # Where the prompt itself is faint, a rival that is ahead of it is only less absent.
+    score = own[0].maximum(own[1])
+    named = (threats > 0) & ((margin > 0) | (score >= _GHOST) & (score + leads >= _THERE))
+    ranks = leads.add(contest.rivals < len(vocabulary), alpha=_PLAIN).masked_fill_(~named, 0)
+    rank, column = ranks.max(-1, keepdim=True)
+    rival = contest.rivals.expand_as(leads).gather(-1, column).masked_fill_(rank == 0, -1)
+    return evidence[..., 0], rival[..., 0]
 
 
 def cell_standing(
