@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from unghost.attribution.presets import Options
 
 OutFlag = Annotated[Path, Option(help="The folder to write to. Nothing in it is overwritten.")]
-_DEMO_PROMPTS = ["helmet", "space shuttle", "dog"]
+_DEMO_PROMPTS = ["helmet", "space shuttle", "hard hat", "dog"]
 
 
 @with_flag_groups
@@ -46,7 +46,7 @@ def explain(
 
 @with_flag_groups
 def demo(model: ModelFlags, out: OutFlag = Path("unghost-demo"), as_json: JsonFlag = False) -> None:
-    """Explain a sample photo: two things that are in it, and one that is not."""
+    """Explain a sample photo: two things that are in it, a look-alike and an absent one."""
     import skimage.data
 
     from unghost.data.images import load_image
