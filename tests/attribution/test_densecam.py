@@ -1,66 +1,36 @@
 """DenseCAM and presence, against float64 loops over the libraries' own modules."""
 
-from functools import cache
+import math
+from functools import cache, partial
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 
-from support.slow_methods import Slow, library_text_embeddings, mosaic
-from support.tiny_models import BUILDERS, photo, pixels
-from unghost.attribution.methods.densecam import DENSECAM, SIGMA
-from unghost.attribution.presence import REGION_SIGMA
+from support.slow_methods import library_text_embeddings
+from support.slow_presence import Prompt, Scene
+from support.tiny_models import BUILDERS, VISION
+from unghost.attribution import presence
+from unghost.attribution.methods.densecam import DENSECAM
+from unghost.attribution.plan import view_encoder
 from unghost.dictionary import default_vocabulary
+from unghost.dictionary.relatives import Role
 
 PROMPTS = ("cat", "hot dog", "giraffe")
+# With many kinds, with a body, with no rivals, with a colour, and unknown to the lexicon.
+VARIED = (*PROMPTS, "animal", "person arm", "doctor", "red car", "zzyzx")
 FAMILIES = ["transformers-clip", "transformers-siglip"]
-CELL = 8  # pixels, of a patch and of a cell of the merged map
+LAYERS = DENSECAM.default_layers(VISION["num_hidden_layers"])
 
 # The patch grid, the tiles a side, the rows and columns that they start at, and the merged map.
 WHOLE = ((4, 4), 1, (), (), (4, 4))
 SQUARE = ((4, 4), 2, (0, 2), (0, 2), (6, 6))
+WIDE = ((3, 5), 1, (), (), (3, 5))
+TALL = ((5, 2), 2, (0, 3), (0, 1), (8, 3))
 ODD = ((3, 5), 3, (0, 2, 4), (0, 3, 6), (7, 11))
-CASES = [*product(BUILDERS, [WHOLE, SQUARE]), *product(FAMILIES, [ODD])]
-
-
-class Reference:
-    def __init__(self, case, layout):
-        self.grid, tiles, tops, lefts, self.shape = layout
-        height, width = size = self.grid[0] * CELL, self.grid[1] * CELL
-        self.image = photo(width=self.shape[1] * CELL, height=self.shape[0] * CELL)
-        self.options = {"method": "densecam", "size": size, "tiles": tiles}
-
-        def view(image):
-            return Slow(case.model, pixels(case.explainer, image, size), self.grid)
-
-        self.whole = view(self.image)
-        self.tiles = {
-            (y, x): view(self.image.crop((x * CELL, y * CELL, x * CELL + width, y * CELL + height)))
-            for y, x in product(tops, lefts)
-        }
-
-    def merged(self, compute):
-        if not self.tiles:
-            return compute(self.whole)
-        tiles = {corner: compute(view) for corner, view in self.tiles.items()}
-        return mosaic(compute(self.whole), tiles, self.grid, self.shape)
-
-    def maps(self, queries, layers=1):
-        return torch.stack(
-            [self.merged(lambda view, q=q: view.densecam(q, SIGMA, layers)) for q in queries]
-        )
-
-    def presence(self, targets, vocabulary):
-        best = [
-            self.merged(lambda view, t=t: view.standard_scores(t, vocabulary, REGION_SIGMA)).max()
-            for t in targets
-        ]
-        return 1 / (1 + torch.exp(-4 * (torch.stack(best) - 2.7)))
-
-
-@pytest.fixture(scope="module")
-def reference(tiny):
-    return cache(lambda kind, layout: Reference(tiny(kind), layout))
+CASES = [*product(BUILDERS, [WHOLE, SQUARE]), *product(FAMILIES, [WIDE, TALL, ODD])]
 
 
 @pytest.fixture(scope="module")
@@ -68,56 +38,77 @@ def embed(tiny):
     @cache
     def embeddings(kind, words):
         texts = [f"a photo of a {word}." for word in words]
-        return library_text_embeddings(tiny(kind).model, tiny(kind).processor, texts)
+        return library_text_embeddings(tiny(kind).model, tiny(kind).processor, texts).numpy()
 
     return embeddings
 
 
-@pytest.mark.parametrize(("kind", "layout"), CASES)
-def test_raw_maps(tiny, reference, embed, kind, layout):
-    slow = reference(kind, layout)
-    result = tiny(kind).explainer.explain(
-        slow.image, PROMPTS, osp=False, scale="raw", **slow.options
-    )
-    expected = slow.maps(embed(kind, PROMPTS))
-    torch.testing.assert_close(result.grids.double(), expected, rtol=0, atol=1e-5)
+@pytest.fixture(scope="module")
+def scene(tiny, embed):
+    return cache(lambda kind, layout: Scene(tiny(kind), layout, embed(kind, default_vocabulary())))
 
 
-@pytest.mark.parametrize("layers", [1, 2, 4])
-@pytest.mark.parametrize("kind", BUILDERS)
-def test_layers(tiny, reference, embed, kind, layers):
-    slow = reference(kind, WHOLE)
+@pytest.mark.parametrize(
+    ("kind", "layout", "layers"),
+    [*((*case, None) for case in CASES), *product(BUILDERS, [WHOLE], [1, 2, 4])],
+)
+def test_raw_maps(tiny, scene, embed, kind, layout, layers):
+    slow = scene(kind, layout)
     result = tiny(kind).explainer.explain(
         slow.image, PROMPTS, osp=False, scale="raw", layers=layers, **slow.options
     )
-    expected = slow.maps(embed(kind, PROMPTS), layers)
-    torch.testing.assert_close(result.grids.double(), expected, rtol=0, atol=1e-5)
+    expected = embed(kind, PROMPTS) @ slow.cells(layers or LAYERS).T
+    np.testing.assert_allclose(result.grids, expected.reshape(-1, *slow.shape), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(("kind", "layout"), CASES)
-def test_presence_is_that_of_the_unprojected_prompt(tiny, reference, embed, kind, layout):
-    slow = reference(kind, layout)
-    expected = slow.presence(embed(kind, PROMPTS), embed(kind, default_vocabulary()))
-    result = tiny(kind).explainer.explain(slow.image, PROMPTS, osp=True, **slow.options)
+def test_presence_is_that_of_the_unprojected_prompt(tiny, scene, embed, kind, layout):
+    slow = scene(kind, layout)
+    regions, views = slow.regions(), slow.views()
+    # The words that score best are the ones that a rival can put out.
+    scores = (slow.vocabulary - slow.vocabulary.mean(0)) @ np.concatenate([regions, views]).T
+    prompts = [*VARIED, *(default_vocabulary()[i] for i in scores.max(1).argsort()[-40::10])]
+    judged = [Prompt(each, partial(embed, kind)).judged(regions, views) for each in prompts]
+    evidence, rivals = zip(*judged, strict=True)
+
+    result = tiny(kind).explainer.explain(slow.image, prompts, osp=True, **slow.options)
+
+    np.testing.assert_allclose(result.scores.evidence, evidence, rtol=0, atol=2e-4)
     # Relative, since a random model's presences can all be near zero.
-    torch.testing.assert_close(result.presence.double(), expected, rtol=1e-3, atol=0)
+    expected = expit(presence._SLOPE * np.array(evidence))
+    np.testing.assert_allclose(result.presence, expected, rtol=1e-3)
+    assert result.rivals == list(rivals)
+
+
+@pytest.mark.parametrize(("kind", "layout"), list(product(FAMILIES, [WIDE, SQUARE])))
+def test_a_cells_standing_is_nearly_that_of_hard_maxima(tiny, scene, embed, kind, layout):
+    slow, explainer = scene(kind, layout), tiny(kind).explainer
+    plan = explainer.embedding_plan(list(VARIED), explainer.settings(slow.options)).competing()
+    standing = plan.apply(view_encoder(explainer.adapter, [plan])([slow.image])).standing[0]
+    cells = slow.cells(LAYERS)
+    for text, found in zip(VARIED, standing.flatten(1).numpy(), strict=True):
+        prompt = Prompt(text, partial(embed, kind))
+        excess = found - [prompt.score_and_standing(cell, max)[1] for cell in cells]
+        counts = (max(1, np.sum(prompt.roles == role)) for role in (Role.KIND, Role.BODY))
+        most = math.log(math.prod(counts)) / presence._NEARLY_MAX
+        assert -2e-4 < excess.min() <= excess.max() < most + 2e-4, text
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_the_default_is_the_residuals_tiled_map_times_presence(tiny, reference, embed, kind):
-    slow, targets = reference(kind, SQUARE), embed(kind, PROMPTS)
+def test_the_default_is_the_residuals_tiled_map_times_presence(tiny, scene, embed, kind):
+    slow = scene(kind, SQUARE)
     result = tiny(kind).explainer.explain(slow.image, PROMPTS)
-    presences = slow.presence(targets, embed(kind, default_vocabulary()))
-    for i, (target, removed) in enumerate(zip(targets, result.removed, strict=True)):
-        basis = torch.linalg.qr(embed(kind, tuple(word for word, _ in removed)).T).Q
-        (raw,) = slow.maps([target - basis @ (basis.T @ target)])
-        expected = ((raw - raw.min()) / (raw.max() - raw.min())) ** DENSECAM.contrast
-        torch.testing.assert_close(
-            result.grids[i] / presences[i], expected.float(), rtol=0, atol=1e-3
-        )
+    cells, regions, views = slow.cells(LAYERS), slow.regions(), slow.views()
+    for text, grid, removed in zip(PROMPTS, result.grids, result.removed, strict=True):
+        prompt = Prompt(text, partial(embed, kind))
+        basis = np.linalg.qr(embed(kind, tuple(word for word, _ in removed)).T)[0]
+        raw = cells @ (prompt.target - basis @ (basis.T @ prompt.target))
+        expected = ((raw - raw.min()) / np.ptp(raw)) ** DENSECAM.contrast
+        seen = expit(presence._SLOPE * prompt.judged(regions, views)[0])
+        np.testing.assert_allclose(grid.flatten() / seen, expected, rtol=0, atol=1e-3)
 
 
-def test_a_map_of_negative_cosines_keeps_its_peak():
+def test_a_map_of_negative_scores_keeps_its_peak():
     raw = torch.tensor([[[-0.3, -0.1], [-0.2, -0.3]]])
     expected = torch.tensor([[[0, 1], [0.5, 0]]])
     torch.testing.assert_close(DENSECAM.rescale(raw, "minmax", torch.ones(1)), expected)

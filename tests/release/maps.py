@@ -22,11 +22,12 @@ def pipeline_explainer(name, folder):
 
 
 def explain(explainer, prompts, options):
-    """The grids, presence and similarity as arrays [photos, prompts, ...]. DAAM has only grids."""
+    """Arrays [photos, prompts, ...]: the grids, similarity, and any presence that scaled them."""
     if isinstance(options.get("osp"), dict):
         options = options | {"osp": unghost.OSP(**options["osp"])}
     if isinstance(options.get("size"), list):
         options = options | {"size": tuple(options["size"])}
     results = list(explainer.explain_many(photos(), prompts, **options))
-    fields = ["grids"] if options["method"] == "daam" else ["grids", "presence", "similarity"]
+    fields = ["grids"] if options["method"] == "daam" else ["grids", "similarity"]
+    fields += ["presence"] if options.get("scale") == "calibrated" else []
     return {name: np.stack([getattr(each, name).numpy() for each in results]) for name in fields}

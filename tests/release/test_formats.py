@@ -18,6 +18,7 @@ from safetensors.numpy import load_file
 
 import unghost
 from release.formats import COMMANDS, RESUMED, STORED, WRITTEN_IN, add_inputs, files
+from unghost.attribution.presets import open_preset
 
 FILES = json.loads((STORED / "files.json").read_text())
 RUNS = (*RESUMED, "run-daam")
@@ -31,6 +32,22 @@ FAITHFULNESS = {"insertion", "deletion", "insertion_minus_deletion"}
 NOT_METRICS = {"arms", "settings", "coverage", "max_cosine", "threshold", "thresholds"}
 NOT_METRICS |= {"presence", "negative_presence", "peak", "area"}
 TOLERANCE = 2e-3
+# Presence and DenseCAM have new values. These keys follow from them, and keep only their form.
+OF_PRESENCE = {"presence", "negative_presence"}
+OF_MAPS = {"grids", "plain_grids", "maps", "masks", "peak", "mean", "area", "peak_x", "peak_y"}
+OF_MAPS |= {f"_maps/part-00000{shard}.npy" for shard in range(3)}
+OF_DENSECAM = OF_PRESENCE | OF_MAPS | {"layers"}
+OF_METRICS = FAITHFULNESS | {"value", "low", "high", "auroc", "pointing", "hallucination"}
+OF_METRICS |= {f"{of}{name}" for of in ("", "negative_") for name in ("miou", "accuracy", "map")}
+NEW_VALUES = {
+    **dict.fromkeys(("run-raw", "ablation", "held-out"), OF_PRESENCE),
+    **dict.fromkeys(("explanation", "with-dictionary", "run", "run-list"), OF_DENSECAM),
+    "evaluation": OF_DENSECAM | OF_METRICS | {"grid", "threshold", "thresholds"},
+    "preset": {"max_atoms", "max_cosine", "threshold", "gain_over_plain"},
+    "with-preset": {"presence", "peak", "masks"},
+    "study": {"layers", "ghost", "pearson", "pearson_p", "spearman", "spearman_p"},
+    "sources": {"total"},
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore::unghost.UnghostWarning")
 
@@ -47,18 +64,27 @@ def tolerance_for(key, value, tolerance):
     return tolerance
 
 
-def differences(found, expected, tolerance=TOLERANCE, at=""):
-    """Where `found` lacks or departs from `expected`. It may have more keys."""
+def form(value):
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, bool(np.isfinite(value).all())
+    return list(map(form, value)) if isinstance(value, list) else type(value)
+
+
+def differences(found, expected, tolerance=TOLERANCE, at="", new=()):
+    """Where `found` lacks or departs from `expected`. It may have more keys, and `new` values."""
     if isinstance(expected, dict) and isinstance(found, dict):
         for key, value in expected.items():
             if key not in found:
                 yield f"{at}/{key} is missing"
+            elif key in new and not isinstance(value, dict | str):
+                if form(found[key]) != form(value):
+                    yield f"{at}/{key} is {form(found[key])}, not {form(value)}"
             elif key not in FREE:
                 within = tolerance_for(key, value, tolerance)
-                yield from differences(found[key], value, within, f"{at}/{key}")
+                yield from differences(found[key], value, within, f"{at}/{key}", new)
     elif isinstance(expected, list) and isinstance(found, list) and len(found) == len(expected):
         for index, pair in enumerate(zip(found, expected, strict=True)):
-            yield from differences(*pair, tolerance, f"{at}/{index}")
+            yield from differences(*pair, tolerance, f"{at}/{index}", new)
     elif isinstance(expected, np.ndarray):
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             yield f"{at} is {found.dtype} {found.shape}, not {expected.dtype} {expected.shape}"
@@ -81,8 +107,8 @@ def same_values(found, expected):
     return np.array_equal(found, expected)
 
 
-def assert_same(found, expected, tolerance=TOLERANCE):
-    wrong = list(differences(found, expected, tolerance))
+def assert_same(found, expected, tolerance=TOLERANCE, new=()):
+    wrong = list(differences(found, expected, tolerance, new=new))
     assert not wrong, "\n".join(wrong[:20])
 
 
@@ -195,12 +221,27 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
         assert read(Path(name, "sources.json")).keys() >= keys
         (released / "sources.json").unlink()
         np.savez(released / "sources.npz", total=read(released / "sources.npz")["total"])
+    if name == "with-preset":  # calibrated LeGrad: the same min-max maps, times today's presence
+        arrays = read(released / "0001.npz")
+        change = (read(Path(name, "0001.npz"))["presence"] / arrays["presence"])[:, None, None]
+        scaled = {key: arrays[key] * change for key in ("grids", "maps")}
+        np.savez(released / "0001.npz", **arrays | scaled)
+    new = NEW_VALUES.get(name, ())
     tolerance = METRIC_TOLERANCE if name in (*EVALUATIONS, "preset") else TOLERANCE
     documented = {file for file in FILES[name] if not file.endswith((".lock", ".sqlite"))}
     assert documented <= set(files(Path(name)))
-    assert_same(contents(Path(name)), contents(released), tolerance)
+    assert_same(contents(Path(name)), contents(released), tolerance, new)
     if "--json" in COMMANDS[name]:
-        assert_same(json.loads(printed), read(STORED / f"printed/{name}.json"), tolerance)
+        assert_same(json.loads(printed), read(STORED / f"printed/{name}.json"), tolerance, new)
+
+
+def test_a_tuned_preset_opens_with_its_values_and_a_warning():
+    with pytest.warns(unghost.UnghostWarning, match="another version's maps: tune again"):
+        preset = open_preset(STORED / "preset/mine.json")
+    stored = read(STORED / "preset/mine.json")
+    assert list(preset.settings.osp.dictionary) == stored["settings"]["osp"].pop("dictionary")
+    assert_same(preset.settings.describe(), stored["settings"], 0)
+    assert (preset.tuned_model, preset.tuned_images) == ("clip", stored["tuned_images"])
 
 
 def test_the_doctor_reports_the_same_keys(run_cli):
@@ -326,3 +367,10 @@ def test_the_comparison_allows_only_added_keys_and_rounding():
         assert list(differences(expected | {"rows": rows}, expected))
     for grid in (np.zeros(2), np.array([0, 1e-6], np.float32), np.array([np.nan, 1e-6])):
         assert list(differences(expected | {"grid": grid}, expected))
+
+
+def test_a_new_value_must_keep_its_form():
+    expected = {"a": 0.5, "grid": np.zeros(2), "b": 0.5}
+    assert_same({"a": 0.9, "grid": np.ones(2), "b": 0.5}, expected, new={"a", "grid"})
+    for change in ({"a": None}, {"grid": np.ones(3)}, {"grid": np.full(2, np.nan)}, {"b": 0.9}):
+        assert list(differences(expected | change, expected, new={"a", "grid"}))

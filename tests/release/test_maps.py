@@ -1,4 +1,4 @@
-"""Every method's maps, presence and similarity are the release's, on every small model."""
+"""The maps of the paper's methods, and similarity, are the release's, on every small model."""
 
 import json
 import math
@@ -16,6 +16,13 @@ with np.load(maps.FILE) as _file:
     VALUES = {model: _file[model] for model in INDEX}
 
 
+def uncalibrated(arrays):
+    """Presence has changed, so each version's calibrated maps are divided by its own."""
+    if "presence" in arrays:
+        arrays["grids"] = arrays["grids"] / arrays.pop("presence")[..., None, None]
+    return arrays
+
+
 def pinned(model):
     """Each case's options, with the arrays that the release gave."""
     start = 0
@@ -24,7 +31,7 @@ def pinned(model):
         for name, shape in case["shapes"].items():
             arrays[name] = VALUES[model][start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
-        yield case["options"], arrays
+        yield case["options"], uncalibrated(arrays)
 
 
 def error(options, name, found, expected):
@@ -44,7 +51,7 @@ def test_maps_equal_the_releases(model, tiny, tmp_path):
     explainer = maps.pipeline_explainer(model, tmp_path) if diffusion else tiny(model).explainer
     wrong = []
     for options, expected in pinned(model):
-        found = maps.explain(explainer, INDEX[model]["prompts"], options)
+        found = uncalibrated(maps.explain(explainer, INDEX[model]["prompts"], options))
         errors = {name: error(options, name, found[name], expected[name]) for name in expected}
         wrong += [f"{options}: {n} by {e:.2g}" for n, e in errors.items() if not e <= TOLERANCE]
     assert not wrong, "\n".join(wrong)

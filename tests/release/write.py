@@ -31,25 +31,22 @@ from support import tiny_datasets, tiny_diffusion, tiny_models
 from unghost.dictionary import default_vocabulary
 
 COMMIT = "cd78baf"
-METHODS = ("densecam", "cam", "gradcam", "legrad", "chefercam", "attentioncam")
-LAYERS = {"densecam": 2, "gradcam": 3, "legrad": 3, "chefercam": 2}
+METHODS = ("cam", "gradcam", "legrad", "chefercam", "attentioncam")
+LAYERS = {"gradcam": 3, "legrad": 3, "chefercam": 2}
 WORDS = ["dog", "sofa", "hot dog", "tree"]
 
 
 def encoder_cases(model):
-    yield {"method": "densecam"}  # the defaults
     for method in METHODS:
         plain = {"method": method, "tiles": 1}
         yield plain | {"scale": "raw", "osp": False}
         yield plain | {"scale": "minmax"}
         yield plain | {"scale": "calibrated", "tiles": 2, "osp": False}
         yield plain | {"scale": "raw", "size": [24, 40]}
-        if method != "densecam":
-            yield {"method": method, "preset": "paper", "size": 32}
-        # DenseCAM reads only CLIP's last block.
-        if method in LAYERS and (method != "densecam" or "siglip" in model):
+        yield {"method": method, "preset": "paper", "size": 32}
+        if method in LAYERS:
             yield plain | {"scale": "raw", "layers": LAYERS[method]}
-    yield {"method": "densecam", "tiles": 3, "size": [40, 24], "scale": "minmax"}
+    yield {"method": "cam", "tiles": 3, "size": [40, 24], "scale": "minmax"}
     osp = {"dictionary": WORDS, "max_atoms": 2}
     yield {"method": "legrad", "template": "{}", "osp": osp, "scale": "raw"}
     yield {"method": "legrad", "preset": "paper", "osp": False, "size": 32, "scale": "raw"}
@@ -68,7 +65,8 @@ def daam_cases():
 def seen_prompts(explainer):
     """For each photo a word that the random model half sees, so that calibrated maps are lit."""
     words = [word for word in default_vocabulary() if word not in WORDS]
-    presence = maps.explain(explainer, words, {"method": "densecam", "osp": False})["presence"]
+    options = {"method": "densecam", "osp": False, "scale": "calibrated"}
+    presence = maps.explain(explainer, words, options)["presence"]
     first, second = np.abs(presence - 0.8).argsort(1)
     return [words[first[0]], words[next(index for index in second if index != first[0])]]
 

@@ -82,8 +82,9 @@ def test_nothing_is_read_before_the_results_come_back(tiny, monkeypatch, kind, p
     monkeypatch.setattr(measures, "Download", sent.append)
     for method in list(METHODS)[paper:]:
         plan = explainer.plan(["cat", "dog", "bus"], Settings(method, paper=paper, tiles=2))
+        plan = plan.competing() if (segment := method == "densecam") else plan
         activations = plans.view_encoder(elsewhere, [plan])([photo(0), photo(1).resize((1, 1))])
-        maps, segment = plan.apply(activations, [[2], [0, 1]]), method == "densecam"
+        maps = plan.apply(activations, [[2], [0, 1]])
         measures.Measurement(maps, [1, 2], keep_maps=1, segment=segment)
         assert not segment or sent[-1]["label_maps"].shape == (2, 6, 6)
         assert (sent[-1]["maps"].shape, sent[-1]["maps"].is_meta) == ((2, 1, 6, 6), True)
@@ -114,8 +115,8 @@ def test_weights_are_cast_once_for_a_job(tiny):
 @pytest.mark.parametrize(
     ("kind", "method", "kept"),
     [
-        ("transformers-siglip", "densecam", 3),  # presence reads three
-        ("transformers-clip", "densecam", 2),  # the last block's input and output
+        ("transformers-siglip", "densecam", 4),
+        ("transformers-clip", "cam", 4),  # presence reads three blocks' inputs, and the output
         ("transformers-clip", "chefercam", 5),
     ],
 )

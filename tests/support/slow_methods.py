@@ -1,11 +1,10 @@
-"""The methods and presence as docs/methods.md defines them: plain autograd and loops.
+"""The paper's methods as docs/methods.md defines them: plain autograd and loops.
 
 They run the library's own forward pass in float64, and share no code with the package.
 """
 
 import copy
 from contextlib import contextmanager
-from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -85,39 +84,20 @@ class Slow:
             return block.ln_1, lambda x: block.ls_1(block.attention(q_x=x))
         return block.norm1, lambda x: block.ls1(block.attn(x))
 
-    def _dense_inputs(self, layers=None):
+    def dense_inputs(self, layers):
         if self.pooled:
-            normed = [self.norm(tokens) for tokens in self.outputs[-(layers or 3) :]]
+            normed = [self.norm(tokens) for tokens in self.outputs[-layers:]]
         else:
-            normed = [self._last_attention()[0](x) for x in self.inputs[-(layers or 1) :]]
-        return (sum(normed) / len(normed))[0, -self.patches :]
+            normed = [self._last_attention()[0](x) for x in self.inputs[-layers:]]
+        return (sum(normed) / len(normed))[0, -self.patches :].detach().numpy()
 
-    def _read_alone(self, tokens):
-        """Unit embeddings. A sequence of copies of one token gives it all of the attention."""
-        copies = tokens[:, None].repeat(1, self.outputs[-1].shape[1], 1)
+    @torch.no_grad()
+    def read_alone(self, tokens):
+        """Embeddings. A sequence of copies of one token gives it all of the attention."""
+        copies = torch.from_numpy(tokens)[:, None].repeat(1, self.outputs[-1].shape[1], 1)
         if not self.pooled:
             copies = self.norm(self._last_attention()[1](copies))
-        return F.normalize(self.after_norm(copies), dim=-1).detach()
-
-    def densecam(self, query, sigma, layers=None):
-        cosines = self.on_grid(self._read_alone(self._dense_inputs(layers)) @ query)
-        return gaussian_means(cosines, sigma)
-
-    def standard_scores(self, target, vocabulary, sigma):
-        """For each region, how far the target's cosine stands above the vocabulary's."""
-        (height, width), inputs = self.grid, self._dense_inputs()
-        rows, columns = (height + 1) // 2, (width + 1) // 2
-        cells = torch.tensor(list(product(range(height), range(width)))).double() + 0.5
-        regions = []
-        for row, column in product(range(rows), range(columns)):
-            centre = torch.tensor([(row + 0.5) * height / rows, (column + 0.5) * width / columns])
-            weights = torch.exp(-(cells - centre).square().sum(1) / (2 * sigma**2))
-            regions.append(weights @ inputs / weights.sum())
-        scores = [
-            (target @ region - (vocabulary @ region).mean()) / (vocabulary @ region).std()
-            for region in self._read_alone(torch.stack(regions))
-        ]
-        return torch.stack(scores).reshape(rows, columns)
+        return self.after_norm(copies).numpy()
 
     def cam(self, query, paper, **_):
         # An image made of one token gives that token all of the attention.

@@ -1,0 +1,156 @@
+"""The shipped table of kinds and parts, and what is read from it for a prompt."""
+
+from graphlib import TopologicalSorter
+from importlib.resources import files
+from itertools import product
+
+import pytest
+
+from unghost.dictionary import default_vocabulary
+from unghost.dictionary.lexicon import lexicon
+from unghost.dictionary.relatives import COLOURS, MOST_NEIGHBOURS, Role, relatives
+
+TABLE = files("unghost.dictionary").joinpath("lexicon.tsv").read_text(encoding="utf-8")
+WORDS = default_vocabulary()
+
+
+def meant(name):
+    return lexicon().senses(name)[0]
+
+
+def is_kind(name, broader):
+    return any(b in lexicon().broader(a) for a, b in product(meant(name), meant(broader)))
+
+
+def of(prompt):
+    return relatives(prompt, "cat")
+
+
+def role(word, prompt):
+    return of(prompt).roles[WORDS.index(word)]
+
+
+def rivals(prompt):
+    return {*(WORDS[i] for i in of(prompt).akin), *of(prompt).neighbours}
+
+
+def test_the_table_carries_wordnets_licence():
+    header = " ".join(line[2:] for line in TABLE.splitlines() if line.startswith("#"))
+    assert "WordNet 3.0 Copyright 2006 by Princeton University" in header
+    assert "Permission to use, copy, modify and distribute this software" in header
+    assert 'PROVIDED "AS IS"' in header
+    assert header.endswith("LICENSEE agrees to preserve same.")
+
+
+def test_every_link_is_to_a_sense_and_nothing_is_a_kind_of_itself():
+    rows = [line.split("\t") for line in TABLE.splitlines() if not line.startswith("#")]
+    assert {len(row) for row in rows} == {5}
+    assert {int(i) for row in rows for i in f"{row[2]} {row[3]}".split()} <= set(range(len(rows)))
+    parents = {sense: lexicon().parents(sense) for sense in range(len(rows))}
+    assert len(list(TopologicalSorter(parents).static_order())) == len(rows) > 30_000
+
+
+def test_every_word_of_the_vocabulary_is_a_name_and_no_rival_of_itself():
+    for i, word in enumerate(WORDS):
+        kin = of(word)
+        assert meant(word), word
+        assert kin.roles[i] == Role.KIND, word
+        assert (kin.roles[kin.akin] == Role.UNRELATED).all(), word
+        assert word not in kin.neighbours
+        assert len(kin.neighbours) <= MOST_NEIGHBOURS == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "broader"),
+    [("man", "person"), ("beagle", "dog"), ("dog", "animal"), ("bus", "vehicle"), ("owl", "bird")],
+)
+def test_kinds(name, broader):
+    assert is_kind(name, broader)
+    assert not is_kind(broader, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("poster", "horse"), ("hot dog", "dog"), ("person", "animal")]
+)
+def test_a_rare_sense_makes_no_kind(name, other):
+    assert meant(name)
+    assert not is_kind(name, other)
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        ("Wine-Glass", "wineglass"),
+        ("dogs", "dog"),
+        ("puppies", "puppy"),
+        ("knives", "knife"),
+        ("wolves", "wolf"),
+        ("women", "woman"),
+        ("geese", "goose"),
+    ],
+)
+def test_spellings_and_plurals(form, name):
+    assert meant(form) == meant(name) != []
+
+
+@pytest.mark.parametrize("prompt", ["dog", "car", "wheel", "person", "hand", "furniture", "leaf"])
+def test_the_vocabularys_index_finds_what_overlap_does(prompt):
+    def overlaps(word):
+        return any(lexicon().overlap(*pair) for pair in product(meant(prompt), meant(word)))
+
+    found = [word for word in WORDS if role(word, prompt) != Role.UNRELATED]
+    assert found == list(filter(overlaps, WORDS))
+    assert 1 < len(found) < len(WORDS) / 2
+
+
+@pytest.mark.parametrize(
+    ("word", "prompt", "expected"),
+    [
+        ("man", "person", Role.KIND),
+        ("man", "a photo of a person", Role.KIND),
+        ("man", "tall person", Role.OVERLAPPING),
+        ("dog", "beagle", Role.OVERLAPPING),
+        ("car", "wheel", Role.OVERLAPPING),
+        ("man", "person arm", Role.BODY),
+        ("dog", "dog's head", Role.BODY),
+        ("dog", "person head", Role.UNRELATED),
+        ("dog", "hot dog", Role.UNRELATED),
+    ],
+)
+def test_roles(word, prompt, expected):
+    assert role(word, prompt) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "some", "never"),
+    [
+        ("black stork", {"white stork"}, {"stork", "bird"}),
+        ("sheep", {"dog", "goat"}, {"lamb", "animal", "kitchen"}),
+        ("car", {"bus", "truck"}, {"wheel", "taxi", "vehicle"}),
+        ("man", {"woman"}, {"person", "doctor"}),
+        ("cat next to a dog", {"fox"}, {"cat", "dog"}),
+    ],
+)
+def test_rivals(prompt, some, never):
+    assert some <= rivals(prompt)
+    assert not never & rivals(prompt)
+
+
+@pytest.mark.parametrize("prompt", ["person", "man", "woman", "doctor", "children", "arm"])
+def test_people_have_no_neighbours(prompt):
+    assert of(prompt).neighbours == {}
+
+
+def test_a_colour_is_a_claim_unless_it_is_in_a_name():
+    others = {f"a {family[0]} car" for family in COLOURS if "silver" not in family}
+    assert others <= of("a Silver car").neighbours.keys()
+    assert "a gray car" not in of("a Silver car").neighbours
+    assert "white cat" in of("black cat").neighbours
+    for prompt in ("black stork", "orange", "golden retriever", "red and blue car"):
+        assert not any(word.startswith("pink ") for word in of(prompt).neighbours), prompt
+
+
+def test_an_unknown_word_has_the_rivals_of_the_nearest_known_one():
+    unknown = relatives("zzyzx", "sheep")
+    assert unknown.akin.tolist() == of("sheep").akin.tolist()
+    assert Role.KIND not in unknown.roles
