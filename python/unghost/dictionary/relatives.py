@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, lru_cache
-from itertools import chain, islice, permutations
+from itertools import chain, islice, permutations, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -153,9 +153,14 @@ def _rivals(prompt: str, phrase: _Phrase) -> Iterator[tuple[str, int]]:
 
 def _recoloured(prompt: str, phrase: _Phrase, colour: str) -> Iterator[tuple[str, int]]:
     """The same thing in other colours, then other things in the same colour."""
+    after = range(phrase.words.index(colour) + 1, len(phrase.words))
+    described = list(takewhile(lambda i: phrase.words[i] not in _ENDS_SUBJECT, after))
+    if any(n.span[-1] in described and _is_a(n.usual, "person") for n in phrase.nouns):
+        return  # a person's colour is a race, and most of the others would be slurs
+    alone = re.compile(rf"(?i)(?<![\w-]){colour}(?![\w-])")  # not the one in "red-haired"
     for family in COLOURS:
         if colour not in family:
-            yield re.sub(rf"(?i)\b{colour}\b", family[0], prompt, count=1), SMALL_GROUP
+            yield alone.sub(family[0], prompt, count=1), SMALL_GROUP
     if phrase.head is not None and phrase.words[: phrase.head.span.start] == (colour,):
         yield from ((f"{colour} {name}", group) for name, group, _ in _neighbours(phrase.head))
 
