@@ -34,7 +34,9 @@ def test_labels_are_the_arg_max_of_the_upsampled_leads(monkeypatch, size, at_onc
 
 def test_with_no_lead_there_is_no_label():
     ahead = torch.stack([torch.zeros(2, 3), -torch.ones(2, 3)])
-    assert label_map(ahead).unique().tolist() == label_map(ahead, (5, 7)).unique().tolist() == [NONE]
+    assert (
+        label_map(ahead).unique().tolist() == label_map(ahead, (5, 7)).unique().tolist() == [NONE]
+    )
 
 
 def test_each_thing_gets_its_own_cells_and_the_rest_is_none(world):

@@ -62,7 +62,9 @@ def test_raw_maps(tiny, scene, embed, kind, layout, layers):
 
 
 @pytest.mark.parametrize(("kind", "layout"), CASES)
-def test_presence_is_that_of_the_unprojected_prompt(tiny, scene, embed, kind, layout):
+def test_presence_is_that_of_the_unprojected_prompt(tiny, scene, embed, kind, layout, monkeypatch):
+    if layout == WHOLE:  # little stands out to a random model, which would leave rivals no say
+        monkeypatch.setattr(presence, "CUT", -3)
     slow = scene(kind, layout)
     regions, views = slow.regions(), slow.views()
     # The words that score best are the ones that a rival can put out.
@@ -78,6 +80,7 @@ def test_presence_is_that_of_the_unprojected_prompt(tiny, scene, embed, kind, la
     expected = expit(presence._SLOPE * np.array(evidence))
     np.testing.assert_allclose(result.presence, expected, rtol=1e-3)
     assert result.rivals == list(rivals)
+    assert any(rivals) or layout != WHOLE
 
 
 @pytest.mark.parametrize(("kind", "layout"), list(product(FAMILIES, [WIDE, SQUARE])))

@@ -334,10 +334,10 @@ def test_a_dictionary_per_prompt(explainer):
 )
 def test_osp_that_does_nothing_says_so(explainer, osp, message, stop):
     with pytest.warns(UnghostWarning, match=message):
-        result = explainer.explain(photo(), "cat", osp=osp)
+        result = explainer.explain(photo(), "cat", osp=osp, scale="raw")  # "dog" is still a rival
     assert result.removed == [[]]
     assert result.to_dict()["prompts"][0]["stop"] == stop
-    close(result.grids, explainer.explain(photo(), "cat", osp=False).grids)
+    close(result.grids, explainer.explain(photo(), "cat", osp=False, scale="raw").grids)
 
 
 @pytest.mark.parametrize(

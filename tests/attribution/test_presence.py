@@ -11,11 +11,11 @@ import unghost
 from support.planted import LEFT, World
 from support.tiny_models import photo, transformers_siglip
 from unghost import OSP
-from unghost.attribution import presets
+from unghost.attribution import presence, presets
 from unghost.attribution.plan import view_encoder
 from unghost.attribution.presence import DEFINITION
 from unghost.attribution.settings import Settings
-from unghost.dictionary import default_vocabulary, lexicon, relatives
+from unghost.dictionary import lexicon, relatives
 
 VARIED = ["doctor", "black stork", "animal", "red car", "person arm", "zzyzx"]
 ODD = ["?!", "...", "'s", "猫", "一只红色的猫", "object", "entity", "the", "of a", "red", "{}"]
@@ -28,16 +28,11 @@ def explainer(tiny):
     return tiny("transformers-clip").explainer
 
 
-@pytest.fixture(scope="module")
-def prompts(explainer):
-    """With words that the random model sees, and words for which it names a rival."""
-    plan = explainer.embedding_plan(
-        list(default_vocabulary()), explainer.settings({"osp": False}), neighbours=False
-    )
-    scores = plan.apply(view_encoder(explainer.adapter, [plan])([photo()])).scores
-    best, named = scores.evidence[0].argsort()[-2:], (scores.rival[0] >= 0).nonzero()[:3, 0]
-    assert len(named) == 3
-    return [*VARIED, *(plan.prompts[i] for i in (*best, *named))]
+@pytest.fixture
+def prompts(monkeypatch):
+    """Little stands out to a random model. With a low cut, the rivals decide."""
+    monkeypatch.setattr(presence, "CUT", -3)
+    return [*VARIED, "cat", "bus", "sofa", "owl", "pizza"]
 
 
 def results(maps, image, columns=slice(None)):
@@ -61,6 +56,7 @@ def test_a_result_depends_on_no_other_prompt_or_image(explainer, prompts, osp):
     batch, single = encode(images), encode(images[1:2])
     maps = together.apply(batch)
     assert any(results(maps, 1)[1])
+    assert (maps.scores.evidence[1] > 0).any()
     for i, prompt in enumerate(prompts):
         assert_same(results(plan([prompt]).apply(single), 0), results(maps, 1, [i]))
 
@@ -85,6 +81,7 @@ def test_strong_evidence_is_not_capped_by_a_prompt_with_more_rivals(explainer, p
 
 
 def test_a_new_prompt_costs_twelve_more_embeddings_at_most_and_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNGHOST_CACHE_DIR", str(tmp_path))
     model, processor = transformers_siglip(tmp_path)
     first, second = (unghost.Explainer.from_model(model, processor) for _ in range(2))
     first.explain(photo(), "cat")

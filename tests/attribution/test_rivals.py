@@ -6,6 +6,7 @@ import torch
 from support.planted import ALL, LEFT, RIGHT, World
 from support.tiny_models import photo
 from unghost import OSP, UnghostWarning
+from unghost.attribution import presence
 from unghost.attribution.presence import CUT
 from unghost.dictionary import default_vocabulary
 from unghost.dictionary.distractors import assemble
@@ -34,6 +35,17 @@ def test_a_rival_that_leads_puts_a_prompt_out_and_is_named(world, prompt, rival)
     assert verdict({prompt: 0, rival: HIGHER}) == NOT_THERE  # there was no ghost to explain
 
 
+def test_a_faint_prompts_rival_is_named_only_if_it_is_there(world):
+    def verdict(own, rival):
+        return world.verdict(
+            "black stork", world.image((ALL, {"black stork": own, "white stork": rival}))
+        )
+
+    faint = presence._GHOST + 0.2
+    assert verdict(faint, presence._THERE + 0.5) == (False, "white stork")
+    assert verdict(faint, presence._THERE - 0.3) == verdict(faint - 0.5, HIGH) == NOT_THERE
+
+
 def test_a_prompt_must_stand_out(world):
     for score, verdict in ((CUT - 0.5, NOT_THERE), (CUT + 1.5, SEEN)):
         assert world.verdict("sheep", world.image((ALL, {"sheep": score}))) == verdict
@@ -46,11 +58,15 @@ def test_a_rival_elsewhere_does_not_put_a_prompt_out(world):
 
 
 def test_the_view_decides_what_its_subject_is(world):
-    image = world.image((ALL, {"black stork": 5}), view={"black stork": HIGH, "white stork": HIGHER})
+    image = world.image(
+        (ALL, {"black stork": 5}), view={"black stork": HIGH, "white stork": HIGHER}
+    )
     assert world.verdict("black stork", image) == (False, "white stork")
 
 
-@pytest.mark.parametrize(("broad", "kind"), [("person", "man"), ("animal", "dog"), ("birds", "owl")])
+@pytest.mark.parametrize(
+    ("broad", "kind"), [("person", "man"), ("animal", "dog"), ("birds", "owl")]
+)
 def test_a_kind_lights_a_broad_word_and_not_the_reverse(world, broad, kind):
     assert world.verdict(broad, world.image((LEFT, {kind: HIGH}))) == SEEN
     assert world.verdict(broad, world.image((LEFT, {"kitchen": HIGH}))) == NOT_THERE

@@ -134,10 +134,10 @@ def test_text_stays_text_and_nothing_is_overwritten(tmp_path):
     ("within", "asked"),
     [(None, PROMPTS), ("toy_box", competition.part_prompts(PROMPTS, "toy box"))],
 )
-def test_it_is_the_competition_of_an_ordinary_plan(explainer, within, asked):
+def test_it_is_the_competition_of_a_plan(explainer, within, asked):
     options = {"osp": OSP(["sofa", "dog"]), "size": (24, 40), "tiles": 1, "template": "{}!"}
     result = explainer.segment(photo(), PROMPTS, within=within, **options)
-    plan = explainer.plan(asked, explainer.settings(options))
+    plan = explainer.plan(asked, explainer.settings(options)).competing()
     maps = plan.apply(view_encoder(explainer.adapter, [plan], half=True)([photo()]))
     leads = competition.leads(maps, within=within is not None)[0].cpu()
     torch.testing.assert_close(result.leads, leads)

@@ -85,7 +85,9 @@ def test_a_mark_shows_where_it_is_in_the_image(local_model, width, height, size,
         image.paste("red", tuple(map(round, corners)))
         options = {"osp": False, "scale": "raw", "size": size, "tiles": tiles}
         (raw,) = local_model.explain(image, "cat", **options).maps
-        row, column = divmod(int((raw - raw.median()).abs().argmax()), width)
+        # Its middle, since the cells that it only partly fills may stand out the most.
+        change = (raw - raw.median()).abs()
+        row, column = (change > change.max() / 2).nonzero().float().mean(0).tolist()
         assert (row / height, column / width) == pytest.approx((y, x), abs=0.105)
 
 

@@ -141,6 +141,18 @@ def test_people_have_no_neighbours(prompt):
     assert of(prompt).neighbours == {}
 
 
+@pytest.mark.parametrize("prompt", ["white man", "a black woman", "dog with a tall white man"])
+def test_people_are_not_recoloured(prompt):
+    assert of(prompt).neighbours == {}
+
+
+@pytest.mark.parametrize(
+    "prompt", ["man in a {} shirt", "{} car by a man", "red-haired girl in {}"]
+)
+def test_the_things_around_people_are(prompt):
+    assert prompt.format("blue") in of(prompt.format("red")).neighbours
+
+
 def test_a_colour_is_a_claim_unless_it_is_in_a_name():
     others = {f"a {family[0]} car" for family in COLOURS if "silver" not in family}
     assert others <= of("a Silver car").neighbours.keys()

@@ -38,6 +38,7 @@ OF_MAPS = {"grids", "plain_grids", "maps", "masks", "peak", "mean", "area", "pea
 OF_MAPS |= {f"_maps/part-00000{shard}.npy" for shard in range(3)}
 OF_DENSECAM = OF_PRESENCE | OF_MAPS | {"layers"}
 OF_METRICS = FAITHFULNESS | {"value", "low", "high", "auroc", "pointing", "hallucination"}
+OF_METRICS |= {"miou_by_threshold"}
 OF_METRICS |= {f"{of}{name}" for of in ("", "negative_") for name in ("miou", "accuracy", "map")}
 NEW_VALUES = {
     **dict.fromkeys(("run-raw", "ablation", "held-out"), OF_PRESENCE),

@@ -49,7 +49,9 @@ class Scene:
         self.image = photo(width=self.shape[1] * CELL, height=self.shape[0] * CELL)
         self.options, self.vocabulary = {"size": size, "tiles": tiles}, vocabulary
         self._corners = list(product(tops, lefts))
-        boxes = [(x * CELL, y * CELL, x * CELL + width, y * CELL + height) for y, x in self._corners]
+        boxes = [
+            (x * CELL, y * CELL, x * CELL + width, y * CELL + height) for y, x in self._corners
+        ]
         crops = [self.image, *map(self.image.crop, boxes)]
         self._slow = [Slow(case.model, pixels(case.explainer, c, size), self.grid) for c in crops]
 
@@ -137,15 +139,17 @@ class Prompt:
         by_view, own_in_views, in_views = self._contest(views)
         by_view -= presence.VIEW_HANDICAP
         subject = expit(presence._SUBJECT_SLOPE * (by_view - by_region))
-        evidence, leads = max(by_region, by_view) - presence.CUT, {}
+        evidence = margin = max(by_region, by_view) - presence.CUT
+        own, ranks = max(own_in_regions, own_in_views), {}
         for word, (_, tolerance) in self.rivals.items():
             near, far = in_regions[word], in_views[word]
             both = min((near + far) / 2, near + presence.VIEW_SAY)
-            leads[word] = subject * far + (1 - subject) * both
-            evidence = min(evidence, presence._VETO_SLOPE * (1 - leads[word] / tolerance))
-        is_ghost = evidence < 0 and max(own_in_regions, own_in_views) >= presence._GHOST
-        ahead = [word for word in leads if is_ghost and leads[word] > 0]
-        return evidence, max(ahead, key=leads.get, default=None)
+            lead = subject * far + (1 - subject) * both
+            evidence = min(evidence, presence._VETO_SLOPE * (1 - lead / tolerance))
+            is_there = own >= presence._GHOST and own + lead >= presence._THERE
+            if lead > 0 and (margin > 0 or is_there):
+                ranks[word] = lead + presence._PLAIN * (word in default_vocabulary())
+        return evidence, max(ranks, key=ranks.get) if ranks and evidence < 0 else None
 
     def _contest(self, embeddings):
         """The best standing; and, around it, the prompt's score and each rival's lead."""
