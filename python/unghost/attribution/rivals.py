@@ -15,7 +15,7 @@ from torch import Tensor
 from unghost.attribution.osp import TextSpace
 from unghost.attribution.presence import Contest
 from unghost.data.labels import readable
-from unghost.dictionary import Dictionary, Distractors, default_vocabulary
+from unghost.dictionary import Distractors, default_vocabulary
 from unghost.dictionary.relatives import SMALL_GROUP, Relatives, relatives
 
 FROM_VOCABULARY, FROM_DISTRACTORS = 12, 16
@@ -47,14 +47,11 @@ def find_rivals(
             groups |= each.neighbours if neighbours else {}
             own.append({word: _tolerance(size) for word, size in groups.items()})
     if distractors:
-        for each, rivals, words in zip(
-            kin, own, _named(space, prompts, targets, distractors), strict=True
-        ):
-            lone = NAMED_TOLERANCE * math.sqrt(len(words))
+        named = _named(space, prompts, targets, distractors)
+        for each, rivals, words in zip(kin, own, named, strict=True):
+            most = NAMED_TOLERANCE * math.sqrt(len(words))
             for word in islice(filter(each.admits, words), FROM_DISTRACTORS):
-                rivals[word] = min(
-                    lone, _tolerance(each.group_with(word)), rivals.get(word, math.inf)
-                )
+                rivals[word] = min(most, _tolerance(each.group_with(word)), rivals.get(word, most))
 
     number = {word: i for i, word in enumerate(dict.fromkeys(chain(vocabulary, *own)))}
     others = list(number)[len(vocabulary) :]
@@ -83,13 +80,9 @@ def _named(
     space: TextSpace, prompts: Sequence[str], targets: Tensor, distractors: Distractors
 ) -> Iterator[list[str]]:
     """Each prompt's nearest distractors, nearest first, with some to spare for its own kinds."""
-    shared = (
-        None if isinstance(distractors, Dictionary) else space.embed(distractors, "distractors")
-    )
+    shared = space.embed(distractors, "distractors") if isinstance(distractors, tuple) else None
     for prompt, target in zip(prompts, targets, strict=True):
-        words = (
-            distractors.get(prompt) or () if isinstance(distractors, Dictionary) else distractors
-        )
+        words = distractors if isinstance(distractors, tuple) else distractors.get(prompt)
         if not words:
             yield []
             continue
