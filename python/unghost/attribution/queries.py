@@ -59,7 +59,7 @@ class EmbeddingPlan(Plan):
             self.queries = self.projection.queries if self.projection else self.targets
             self._vocabulary = space.centred
             self.words, self._contest = find_rivals(
-                space, prompts, self.targets, osp and osp.distractors, neighbours
+                space, prompts, self.targets, osp.distractors if osp else None, neighbours
             )
         self.presence_bytes = self._contest.working_bytes
         self._placed: dict[tuple[torch.device, torch.dtype], _Placed] = {}

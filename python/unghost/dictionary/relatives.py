@@ -218,7 +218,7 @@ def _noun(listed: list[str], span: range) -> _Noun | None:
         return None
     usual, other = lexicon().senses(_OWNER.sub("", " ".join(words)))
     usual = usual or other[:1]
-    if not usual or (len(words) == 2 and _only_coloured(*words, usual)):
+    if not usual or (len(words) == 2 and _only_coloured(words[0], words[1], usual)):
         return None
     return _Noun(span, tuple(usual), tuple(usual + other))
 
