@@ -75,9 +75,19 @@ class Senses:
 
     def means(self, name: str) -> list[str]:
         if spelling(name) not in self.meant:
-            sense = likeliest_sense(self.reader, name)
+            sense = self.kind_of_its_noun(name) or likeliest_sense(self.reader, name)
             self.meant[spelling(name)] = [sense.name()] if sense else []
         return [self.merged(key) for key in self.meant[spelling(name)]]
+
+    def kind_of_its_noun(self, name: str) -> Any:
+        """A red fox is a fox before it is a weed."""
+        *modifiers, noun = name.split()
+        senses = self.reader.synsets(name.replace(" ", "_"), "n") if modifiers else []
+        for sense in senses if len(senses) > 1 else []:
+            above = {self.merged(each.name()) for each in sense.closure(lambda s: s.hypernyms())}
+            if above.intersection(self.means(noun)):
+                return sense
+        return None
 
     def lines(self) -> Iterator[str]:
         members = defaultdict(list)

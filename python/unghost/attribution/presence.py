@@ -18,7 +18,7 @@ from unghost.models.base import DenseFeatures, memoised
 DEFINITION = "rivals-v2"
 SEEN = 0.5  # the least presence that counts as seen
 
-CUT = 2.57  # the standing at which presence is one half
+CUT = 2.52  # the standing at which presence is one half
 CROWD_WEIGHT, CROWD_SHARPNESS = 0.7, 1.5
 BODY_FROM = 2.0  # a body's score beyond this is credited to its parts, up to 1
 VIEW_HANDICAP = 0.6  # a view also scores what only goes with its subject

@@ -6,7 +6,7 @@ user's distractors.
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
 import numpy as np
 import torch
@@ -16,12 +16,19 @@ from unghost.attribution.osp import TextSpace
 from unghost.attribution.presence import Contest
 from unghost.data.labels import readable
 from unghost.dictionary import Distractors, default_vocabulary
-from unghost.dictionary.relatives import SMALL_GROUP, Relatives, relatives
+from unghost.dictionary.relatives import (
+    LARGEST_NEIGHBOURHOOD,
+    SMALL_GROUP,
+    Relatives,
+    Usage,
+    relatives,
+)
 
 FROM_VOCABULARY, FROM_DISTRACTORS = 12, 16
 # The lead that a rival needs, in standard scores, if it is as far from the prompt as words usually
 # are. It grows with the group that holds both: in a large one, the two may be side by side.
 TOLERANCE, LARGE_GROUP = 0.58, 160
+USAGE_FACTORS = {Usage.EVERYDAY: 2, Usage.PHRASE: 1, Usage.SPECIALIST: 0.55}  # for neighbours
 NAMED_TOLERANCE = 0.3  # of a lone distractor. The more there are, the likelier one leads by chance
 _NEAREST_DISTANCE = 0.15  # of the usual one
 _AT_ONCE = 2**24  # values of a temporary
@@ -36,22 +43,14 @@ def find_rivals(
 ) -> tuple[list[str], Contest]:
     """All the words that are anyone's rival, and the contest, whose indices are into them."""
     vocabulary, step = default_vocabulary(), max(1, _AT_ONCE // len(space.vocabulary))
-    kin: list[Relatives] = []
-    own: list[dict[str, float]] = []
+    named = _named(space, prompts, targets, distractors) if distractors else repeat([])
+    roles, own = [], []
     for first in range(0, len(prompts), step):
         cosines = (targets[first : first + step] @ space.vocabulary.T).numpy()
         for prompt, near in zip(prompts[first : first + step], cosines, strict=True):
-            kin.append(each := relatives(readable(prompt), vocabulary[near.argmax()]))
-            nearest = each.akin[np.argsort(-near[each.akin], kind="stable")[:FROM_VOCABULARY]]
-            groups = {vocabulary[i]: each.groups[i] for i in nearest}
-            groups |= each.neighbours if neighbours else {}
-            own.append({word: _tolerance(size) for word, size in groups.items()})
-    if distractors:
-        named = _named(space, prompts, targets, distractors)
-        for each, rivals, words in zip(kin, own, named, strict=True):
-            most = NAMED_TOLERANCE * math.sqrt(len(words))
-            for word in islice(filter(each.admits, words), FROM_DISTRACTORS):
-                rivals[word] = min(most, _tolerance(each.group_with(word)), rivals.get(word, most))
+            kin = relatives(readable(prompt), vocabulary[near.argmax()])
+            roles.append(kin.roles)
+            own.append(_tolerances(kin, near, next(named), neighbours))
 
     number = {word: i for i, word in enumerate(dict.fromkeys(chain(vocabulary, *own)))}
     others = list(number)[len(vocabulary) :]
@@ -63,13 +62,32 @@ def find_rivals(
     for row, rivals in enumerate(own):
         indices[row, : len(rivals)] = [number[word] for word in rivals]
         tolerances[row, : len(rivals)] = list(rivals.values())
-    roles = torch.from_numpy(np.stack([each.roles for each in kin]))
-    contest = Contest(
-        embedded, targets - space.mean, roles, *map(torch.from_numpy, (indices, tolerances))
-    )
+    tables = map(torch.from_numpy, (np.stack(roles), indices, tolerances))
+    contest = Contest(embedded, targets - space.mean, *tables)
     usual = (2 * space.centred.square().sum(1).mean()).sqrt()
     contest.tolerances.mul_((_distances(contest) / usual).clamp_min(_NEAREST_DISTANCE))
     return list(number), contest
+
+
+def _tolerances(
+    kin: Relatives, cosines: np.ndarray, distractors: list[str], neighbours: bool
+) -> dict[str, float]:
+    """One prompt's rivals, before their distances count."""
+    vocabulary = default_vocabulary()
+    nearest = kin.akin[np.argsort(-cosines[kin.akin], kind="stable")[:FROM_VOCABULARY]]
+    rivals = {vocabulary[i]: _tolerance(kin.groups[i]) for i in nearest}
+    named = {
+        w: kin.group_with(w) for w in islice(filter(kin.admits, distractors), FROM_DISTRACTORS)
+    }
+    if neighbours:
+        factor = USAGE_FACTORS[kin.usage]
+        if any(group <= LARGEST_NEIGHBOURHOOD for group in named.values()):
+            factor = max(factor, 1)  # the user has said what the choice is between
+        rivals |= {word: factor * _tolerance(group) for word, group in kin.neighbours.items()}
+    most = NAMED_TOLERANCE * math.sqrt(len(distractors))
+    for word, group in named.items():
+        rivals[word] = min(most, _tolerance(group), rivals.get(word, most))
+    return rivals
 
 
 def _tolerance(group: int) -> float:

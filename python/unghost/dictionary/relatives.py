@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from functools import cache, lru_cache
 from itertools import chain, islice, permutations, takewhile
 from typing import NamedTuple
@@ -23,11 +23,10 @@ SMALL_GROUP = 10  # its members are as alike as things get
 # Groups, by their number of senses. The largest that holds look-alikes is that of all implements;
 # a larger one would make a kitchen the rival of an oven.
 _LARGEST_GROUP = 6000
-_LARGEST_NEIGHBOURHOOD = 250  # all dogs; farther words are not worth their embeddings
+LARGEST_NEIGHBOURHOOD = 250  # all dogs; farther words are not worth their embeddings
 _LARGEST_FAMILY = 40  # a broader word is no neighbour, since it scores on everything
-_LOOSE = 4  # how much wider the groups of an everyday word count
 _MOST_WORDS = 64  # about a text window
-_LONGEST_NAME = 4  # in words
+_LONGEST_NAME, _LONGEST_RECOLOURED = 4, 24  # in words
 # The first of each is the one that stands as a rival. The others are too like it to be its rivals.
 _SHADES = """
     black white gray/grey/silver red/maroon orange yellow/gold/golden green blue/navy/turquoise
@@ -54,6 +53,14 @@ class Role(IntEnum):
     BODY = 3  # which it is a body part of
 
 
+class Usage(Enum):
+    """How strictly a prompt is meant, as against its neighbours."""
+
+    EVERYDAY = auto()  # loosely: a worktable passes for a dining table
+    SPECIALIST = auto()  # to the letter: who asks for a black stork does not mean any stork
+    PHRASE = auto()  # it is no name
+
+
 class _Noun(NamedTuple):
     span: range  # of the phrase's words
     usual: tuple[Sense, ...]
@@ -78,6 +85,14 @@ class Relatives:
     akin: np.ndarray  # the words that may be rivals, as indices
     neighbours: dict[str, int]  # other rivals, each with the size of that group
     _phrase: _Phrase
+
+    @property
+    def usage(self) -> Usage:
+        if self._phrase.head is None or not self._phrase.is_name:
+            return Usage.PHRASE
+        sense = self._phrase.head.usual[0]
+        is_common = sense in _vocabulary().senses or lexicon().familiarity(sense)[0]
+        return Usage.EVERYDAY if is_common else Usage.SPECIALIST
 
     def admits(self, distractor: str) -> bool:
         """Whether a word that the user gave may be a rival. It is, unless it plainly overlaps."""
@@ -112,6 +127,9 @@ def relatives(prompt: str, nearest: str) -> Relatives:
         roles[vocabulary.kinds(s for s in bodies if _is_a([s], "organism"))] = Role.BODY
     if phrase.is_name:
         roles[vocabulary.kinds(head.usual)] = Role.KIND
+        for i in vocabulary.kinds(head.possible):  # a "computer mouse" is a "mouse" too
+            if default_vocabulary()[i].split()[-1] == phrase.words[-1]:
+                roles[i] = Role.KIND
 
     groups = _groups(head)
     may_rival = groups < _LARGEST_GROUP
@@ -138,16 +156,14 @@ def _groups(noun: _Noun) -> np.ndarray:
 def _rivals(prompt: str, phrase: _Phrase) -> Iterator[tuple[str, int]]:
     """Those that the vocabulary lacks."""
     if phrase.head and phrase.is_name:
-        # An everyday word is used loosely: a worktable passes for a dining table.
-        sense = phrase.head.usual[0]
-        everyday = sense in _vocabulary().senses or lexicon().familiarity(sense)[0]
         for name, group, common in _neighbours(phrase.head):
             if not common and name not in phrase.words:
-                yield name, max(group, SMALL_GROUP) * _LOOSE if everyday else group
+                yield name, group
         return
     names = [noun for noun in phrase.nouns if len(noun.span) > 1 or noun == phrase.head]
     free = (word for i, word in enumerate(phrase.words) if not any(i in n.span for n in names))
-    if len(colours := [word for word in free if word in _COLOUR]) == 1:
+    colours = [word for word in free if word in _COLOUR]
+    if len(colours) == 1 and len(phrase.words) <= _LONGEST_RECOLOURED:
         yield from _recoloured(prompt, phrase, colours[0])
 
 
@@ -178,7 +194,7 @@ def _neighbours(noun: _Noun) -> Iterator[tuple[str, int, bool]]:
         return new
 
     for up in (1, 2, 3):
-        above = [s for s in step(above, table.parents) if table.size(s) <= _LARGEST_NEIGHBOURHOOD]
+        above = [s for s in step(above, table.parents) if table.size(s) <= LARGEST_NEIGHBOURHOOD]
         for group in sorted(above, key=table.size):
             below = [group]
             for down in (1, 2, 3):
@@ -204,6 +220,9 @@ def _parse(text: str) -> _Phrase:
         stop = noun.span.start if noun else stop - 1
     ends = (i for i, word in enumerate(listed) if word in _ENDS_SUBJECT)
     end = next((i for i in ends if not any(i in noun.span for noun in nouns)), len(listed))
+    for noun in nouns:  # "woman cooking" is about a woman, and "oil painting" about a painting
+        if (after := noun.span.stop) < end and listed[after].endswith("ing"):
+            end = after if _is_a(noun.usual, "organism") else end
     head = next(iter([noun for noun in nouns if noun.span.stop <= end] or nouns[::-1]), None)
     if head:  # the hood of a car is not the one that is worn
         around = _broader(sense for noun in nouns if noun != head for sense in noun.usual)
@@ -216,6 +235,8 @@ def _noun(listed: list[str], span: range) -> _Noun | None:
     words = listed[span.start : span.stop]
     if words[0] in _ENDS_SUBJECT or words[-1] in _ENDS_SUBJECT:
         return None
+    if len(words) == 1 and words[0] in _COLOUR and span.stop < len(listed):
+        return None
     usual, other = lexicon().senses(_OWNER.sub("", " ".join(words)))
     usual = usual or other[:1]
     if not usual or (len(words) == 2 and _only_coloured(words[0], words[1], usual)):
@@ -225,7 +246,7 @@ def _noun(listed: list[str], span: range) -> _Noun | None:
 
 def _only_coloured(colour: str, noun: str, senses: list[Sense]) -> bool:
     """Storks are named by their colours. But a black cat is a cat, though WordNet has a marten."""
-    if colour not in _COLOUR or noun not in _vocabulary().names:
+    if colour not in _COLOUR or colour == "orange" or noun not in _vocabulary().names:
         return False
     table, others = lexicon(), (name for name in _COLOUR if name not in _COLOUR[colour])
     named = _broader(sense for name in others for sense in table.senses(f"{name} {noun}")[0])
