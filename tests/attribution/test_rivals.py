@@ -35,6 +35,20 @@ def test_a_rival_that_leads_puts_a_prompt_out_and_is_named(world, prompt, rival)
     assert verdict({prompt: 0, rival: HIGHER}) == NOT_THERE  # there was no ghost to explain
 
 
+def test_a_specialists_word_is_held_to_the_letter_and_an_everyday_one_is_not(world):
+    def least_lead(prompt, rival, distractors=()):
+        def is_out(lead):
+            image = world.image((ALL, {prompt: HIGH, rival: HIGH + lead}))
+            return not world.verdict(prompt, image, *distractors)[0]
+
+        return next(lead for lead in (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4) if is_out(lead))
+
+    strict = least_lead("black stork", "marabou")
+    assert least_lead("violin", "cello") > strict
+    assert least_lead("black stork", "marabou", [["white stork"]]) > strict
+    assert least_lead("black stork", "marabou", [["sofa"]]) == strict
+
+
 def test_a_faint_prompts_rival_is_named_only_if_it_is_there(world):
     def verdict(own, rival):
         return world.verdict(

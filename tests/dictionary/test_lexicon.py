@@ -98,8 +98,25 @@ def test_the_vocabularys_index_finds_what_overlap_does(prompt):
     def overlaps(word):
         return any(lexicon().overlap(*pair) for pair in product(meant(prompt), meant(word)))
 
-    found = [word for word in WORDS if role(word, prompt) != Role.UNRELATED]
-    assert found == list(filter(overlaps, WORDS))
+    others = [word for word in WORDS if not word.endswith(f" {prompt}")]
+    found = [word for word in others if role(word, prompt) != Role.UNRELATED]
+    assert found == list(filter(overlaps, others))
+
+
+def test_a_word_keeps_the_senses_that_the_vocabulary_spells_out():
+    assert role("computer mouse", "mouse") == role("baseball bat", "bat") == Role.KIND
+    assert role("sea lion", "lion") == Role.UNRELATED
+
+
+@pytest.mark.parametrize(
+    ("prompt", "rival"), [("red fox", "Arctic fox"), ("orange juice", "apple juice")]
+)
+def test_a_name_with_a_colour_in_it_has_siblings(prompt, rival):
+    assert rival in rivals(prompt)
+
+
+def test_who_does_something_is_the_head_of_a_phrase():
+    assert rivals("woman cooking") == {"man"}
     assert 1 < len(found) < len(WORDS) / 2
 
 

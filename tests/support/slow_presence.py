@@ -145,7 +145,7 @@ class Prompt:
             near, far = in_regions[word], in_views[word]
             both = min((near + far) / 2, near + presence.VIEW_SAY)
             lead = subject * far + (1 - subject) * both
-            evidence = min(evidence, presence._VETO_SLOPE * (1 - lead / tolerance))
+            evidence = min(evidence, presence._VETO_SLOPE * (tolerance - lead))
             is_there = own >= presence._GHOST and own + lead >= presence._THERE
             if lead > 0 and (margin > 0 or is_there):
                 ranks[word] = lead + presence._PLAIN * (word in default_vocabulary())

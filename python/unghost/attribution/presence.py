@@ -23,7 +23,7 @@ CROWD_WEIGHT, CROWD_SHARPNESS = 0.7, 1.5
 BODY_FROM = 2.0  # a body's score beyond this is credited to its parts, up to 1
 VIEW_HANDICAP = 0.6  # a view also scores what only goes with its subject
 VIEW_SAY = 0.7  # the most that views add to a rival's lead: it may be elsewhere in them
-_SLOPE, _VETO_SLOPE, _SUBJECT_SLOPE, _FOCUS = 4.0, 1.5, 3.0, 2.0
+_SLOPE, _VETO_SLOPE, _SUBJECT_SLOPE, _FOCUS = 4.0, 2.0, 3.0, 2.0
 _GHOST, _THERE = 2.0, 3.0  # the scores of a prompt and of its rival from which that is named
 _PLAIN = 0.5  # a head start in being named: "cow" says more than "beef cattle"
 _NEARLY_MAX = 16  # the sharpness of a soft maximum that a matrix product can take
@@ -88,14 +88,13 @@ def judge(
     is_subject = torch.sigmoid(_SUBJECT_SLOPE * (by_view - by_region))
     in_both = in_regions + ((in_views - in_regions) / 2).clamp_max(VIEW_SAY)
     leads = in_both.lerp(in_views, is_subject)
-    padding = contest.tolerances.isinf()  # how much a prompt has depends on the other prompts
-    threats = (leads / contest.tolerances).masked_fill_(padding, -torch.inf)
     margin = by_region.maximum(by_view) - CUT
-    evidence = margin.minimum(_VETO_SLOPE * (1 - threats.amax(-1, keepdim=True)))
+    evidence = margin.minimum(_VETO_SLOPE * (contest.tolerances - leads).amin(-1, keepdim=True))
 
     # Where the prompt itself is faint, a rival that is ahead of it is only less absent.
     score = own[0].maximum(own[1])
-    named = (threats > 0) & ((margin > 0) | (score >= _GHOST) & (score + leads >= _THERE))
+    is_there = (margin > 0) | (score >= _GHOST) & (score + leads >= _THERE)
+    named = is_there & (leads > 0) & contest.tolerances.isfinite()
     ranks = leads.add(contest.rivals < len(vocabulary), alpha=_PLAIN).masked_fill_(~named, 0)
     rank, column = ranks.max(-1, keepdim=True)
     rival = contest.rivals.expand_as(leads).gather(-1, column).masked_fill_(rank == 0, -1)

@@ -24,10 +24,10 @@ from unghost.dictionary.relatives import (
     relatives,
 )
 
-FROM_VOCABULARY, FROM_DISTRACTORS = 12, 16
+FROM_VOCABULARY, FROM_DISTRACTORS = 24, 16
 # The lead that a rival needs, in standard scores, if it is as far from the prompt as words usually
 # are. It grows with the group that holds both: in a large one, the two may be side by side.
-TOLERANCE, LARGE_GROUP = 0.58, 160
+TOLERANCE, LARGE_GROUP = 0.58, 120
 USAGE_FACTORS = {Usage.EVERYDAY: 2, Usage.PHRASE: 1, Usage.SPECIALIST: 0.55}  # for neighbours
 NAMED_TOLERANCE = 0.3  # of a lone distractor. The more there are, the likelier one leads by chance
 _NEAREST_DISTANCE = 0.15  # of the usual one
