@@ -101,6 +101,7 @@ def test_the_vocabularys_index_finds_what_overlap_does(prompt):
     others = [word for word in WORDS if not word.endswith(f" {prompt}")]
     found = [word for word in others if role(word, prompt) != Role.UNRELATED]
     assert found == list(filter(overlaps, others))
+    assert 1 < len(found) < len(WORDS) / 2
 
 
 def test_a_word_keeps_the_senses_that_the_vocabulary_spells_out():
@@ -117,7 +118,6 @@ def test_a_name_with_a_colour_in_it_has_siblings(prompt, rival):
 
 def test_who_does_something_is_the_head_of_a_phrase():
     assert rivals("woman cooking") == {"man"}
-    assert 1 < len(found) < len(WORDS) / 2
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from unghost.models.runtime import device_memory, not_finite, plain_computation
 MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
 # A plan holds about 17 KB for each prompt at a width of 768, so this many take 34 GB.
 MAX_RUN_PROMPTS = 2_000_000
-_HOST_WORKING_BYTES = 2**28
+_HOST_WORKING_BYTES = 2**30
 _SHARE_OF_A_DEVICE = 1 / 8
 
 # Indices into a plan's prompts: a range that all images share, or a list for each image.

@@ -18,6 +18,7 @@ from unghost.models.base import DenseFeatures, memoised
 DEFINITION = "rivals-v2"
 SEEN = 0.5  # the least presence that counts as seen
 
+FROM_VOCABULARY = 24  # rivals, whose scores are at hand
 CUT = 2.52  # the standing at which presence is one half
 CROWD_WEIGHT, CROWD_SHARPNESS = 0.7, 1.5
 BODY_FROM = 2.0  # a body's score beyond this is credited to its parts, up to 1
@@ -35,7 +36,7 @@ class Contest(NamedTuple):
     words: Tensor  # [words, width]: the vocabulary, then all other rivals
     targets: Tensor
     roles: Tensor  # the `Role` of each word of the vocabulary
-    rivals: Tensor  # indices into `words`
+    rivals: Tensor  # indices into `words`; in the first FROM_VOCABULARY columns, into its start
     tolerances: Tensor  # the lead that each rival needs; infinite for padding
 
     def of(self, index: Any) -> "Contest":
@@ -50,13 +51,15 @@ class Contest(NamedTuple):
 
     @property
     def working_bytes(self) -> int:
-        return 4 * ((self.rivals.shape[1] + 4) * self.words.shape[1] + 4 * self.roles.shape[1])
+        vectors = self.rivals.shape[1] - FROM_VOCABULARY + 4
+        return 4 * (vectors * self.words.shape[1] + 6 * self.roles.shape[1])
 
 
 class _Places(NamedTuple):
     """Embeddings, with the vocabulary's scores z on them: [images, ..., places]."""
 
     embeddings: Tensor
+    scores: Tensor
     best: Tensor  # the greatest z
     near_best: Tensor  # exp(_NEARLY_MAX * (z - best))
     crowd: Tensor  # each word's share of the crowd's score, beyond an average word's
@@ -75,14 +78,19 @@ def judge(
     """
     places, views = _regions_and_views(features, layout, vocabulary), len(layout.boxes)
     scores, standing = _score(places, contest)
-    peaks, own, probes = [], [], []
+    everyday, others = contest.rivals[..., :FROM_VOCABULARY], contest.rivals[..., FROM_VOCABULARY:]
+    peaks, own, words, probes = [], [], [], []
     for some in (slice(None, -views), slice(-views, None)):
         focus = (_FOCUS * standing[..., some]).softmax(-1)  # on where the prompt is at its best
         peaks.append(standing[..., some].amax(-1, keepdim=True))
         own.append((focus * scores[..., some]).sum(-1, keepdim=True))
+        words.append(focus @ places.scores[..., some].mT)
         probes.append(focus @ places.embeddings[..., some].mT)
-    rivals = torch.einsum("kipw,iprw->kipr", torch.stack(probes), contest.words[contest.rivals])
-    in_regions, in_views = rivals - torch.stack(own)
+    rivals = (
+        torch.stack(words).gather(-1, everyday.expand(2, len(scores), -1, -1)),
+        torch.einsum("kipw,iprw->kipr", torch.stack(probes), contest.words[others]),
+    )
+    in_regions, in_views = torch.cat(rivals, -1) - torch.stack(own)
 
     by_region, by_view = peaks[0], peaks[1] - VIEW_HANDICAP
     is_subject = torch.sigmoid(_SUBJECT_SLOPE * (by_view - by_region))
@@ -145,5 +153,5 @@ def _places(embeddings: Tensor, vocabulary: Tensor) -> _Places:
     best = scores.amax(1, keepdim=True)
     # What would be subnormal is dropped: a CPU is slow at it.
     near_best = F.threshold((scores - best).mul_(_NEARLY_MAX), -80, -torch.inf).exp_()
-    crowd = scores.mul_(CROWD_SHARPNESS).expm1_().div_(len(vocabulary))
-    return _Places(embeddings, best, near_best, crowd)
+    crowd = (scores * CROWD_SHARPNESS).expm1_().div_(len(vocabulary))
+    return _Places(embeddings, scores, best, near_best, crowd)

@@ -6,6 +6,7 @@ user's distractors.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import chain, islice, repeat
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from unghost.attribution.osp import TextSpace
-from unghost.attribution.presence import Contest
+from unghost.attribution.presence import FROM_VOCABULARY, Contest
 from unghost.data.labels import readable
 from unghost.dictionary import Distractors, default_vocabulary
 from unghost.dictionary.relatives import (
@@ -24,7 +25,7 @@ from unghost.dictionary.relatives import (
     relatives,
 )
 
-FROM_VOCABULARY, FROM_DISTRACTORS = 24, 16
+FROM_DISTRACTORS = 16
 # The lead that a rival needs, in standard scores, if it is as far from the prompt as words usually
 # are. It grows with the group that holds both: in a large one, the two may be side by side.
 TOLERANCE, LARGE_GROUP = 0.58, 120
@@ -32,6 +33,7 @@ USAGE_FACTORS = {Usage.EVERYDAY: 2, Usage.PHRASE: 1, Usage.SPECIALIST: 0.55}  # 
 NAMED_TOLERANCE = 0.3  # of a lone distractor. The more there are, the likelier one leads by chance
 _NEAREST_DISTANCE = 0.15  # of the usual one
 _AT_ONCE = 2**24  # values of a temporary
+_IN_CACHE = 128  # prompts whose rivals' embeddings are
 
 
 def find_rivals(
@@ -44,12 +46,13 @@ def find_rivals(
     """All the words that are anyone's rival, and the contest, whose indices are into them."""
     vocabulary, step = default_vocabulary(), max(1, _AT_ONCE // len(space.vocabulary))
     named = _named(space, prompts, targets, distractors) if distractors else repeat([])
-    roles, own = [], []
+    roles, own, counts = [], [], []
     for first in range(0, len(prompts), step):
         cosines = (targets[first : first + step] @ space.vocabulary.T).numpy()
         for prompt, near in zip(prompts[first : first + step], cosines, strict=True):
             kin = relatives(readable(prompt), vocabulary[near.argmax()])
             roles.append(kin.roles)
+            counts.append(min(len(kin.akin), FROM_VOCABULARY))
             own.append(_tolerances(kin, near, next(named), neighbours))
 
     number = {word: i for i, word in enumerate(dict.fromkeys(chain(vocabulary, *own)))}
@@ -57,25 +60,31 @@ def find_rivals(
     embedded = space.centred
     if others:
         embedded = torch.cat([embedded, space.embed(others, "rivals") - space.mean])
-    shape = len(prompts), max(1, *map(len, own))
+    shape = (
+        len(prompts),
+        FROM_VOCABULARY + max(len(r) - n for r, n in zip(own, counts, strict=True)),
+    )
     indices, tolerances = np.zeros(shape, np.int64), np.full(shape, np.inf, np.float32)
-    for row, rivals in enumerate(own):
-        indices[row, : len(rivals)] = [number[word] for word in rivals]
-        tolerances[row, : len(rivals)] = list(rivals.values())
+    for row, (rivals, count) in enumerate(zip(own, counts, strict=True)):
+        columns = slice(start := FROM_VOCABULARY - count, start + len(rivals))
+        indices[row, columns] = [number[word] for word in rivals]
+        tolerances[row, columns] = list(rivals.values())
     tables = map(torch.from_numpy, (np.stack(roles), indices, tolerances))
     contest = Contest(embedded, targets - space.mean, *tables)
     usual = (2 * space.centred.square().sum(1).mean()).sqrt()
-    contest.tolerances.mul_((_distances(contest) / usual).clamp_min(_NEAREST_DISTANCE))
+    distances = _distances(contest, space.centred) / usual
+    contest.tolerances.mul_(distances.clamp_min(_NEAREST_DISTANCE))
     return list(number), contest
 
 
 def _tolerances(
     kin: Relatives, cosines: np.ndarray, distractors: list[str], neighbours: bool
 ) -> dict[str, float]:
-    """One prompt's rivals, before their distances count."""
+    """One prompt's rivals, those of the vocabulary first, before their distances count."""
     vocabulary = default_vocabulary()
     nearest = kin.akin[np.argsort(-cosines[kin.akin], kind="stable")[:FROM_VOCABULARY]]
-    rivals = {vocabulary[i]: _tolerance(kin.groups[i]) for i in nearest}
+    groups = zip(nearest.tolist(), kin.groups[nearest].tolist(), strict=True)
+    rivals = {vocabulary[i]: _tolerance(group) for i, group in groups}
     named = {
         w: kin.group_with(w) for w in islice(filter(kin.admits, distractors), FROM_DISTRACTORS)
     }
@@ -90,6 +99,7 @@ def _tolerances(
     return rivals
 
 
+@cache
 def _tolerance(group: int) -> float:
     return TOLERANCE * math.sqrt(min(max(group, SMALL_GROUP), LARGE_GROUP) / SMALL_GROUP)
 
@@ -110,8 +120,13 @@ def _named(
         yield [words[i] for i in nearest if words[i].casefold() != itself]
 
 
-def _distances(contest: Contest) -> Tensor:
+def _distances(contest: Contest, vocabulary: Tensor) -> Tensor:
     """From each prompt to each of its rivals: near words can only differ by a little."""
-    step = max(1, _AT_ONCE // 16 // (contest.rivals.shape[1] * contest.words.shape[1]))
-    parts = zip(contest.rivals.split(step), contest.targets.split(step), strict=True)
-    return torch.cat([contest.words[r].sub_(t[:, None]).norm(dim=-1) for r, t in parts])
+    words, targets, _, rivals, _ = contest
+    products = []
+    for own, some in zip(targets.split(_IN_CACHE), rivals.split(_IN_CACHE), strict=True):
+        everyday = (own @ vocabulary.T).gather(1, some[:, :FROM_VOCABULARY])
+        others = (words[some[:, FROM_VOCABULARY:]] @ own[..., None])[..., 0]
+        products.append(torch.cat([everyday, others], 1))
+    squares = words.norm(dim=1).square()[rivals] + targets.square().sum(1, keepdim=True)
+    return (squares - 2 * torch.cat(products)).clamp_min(0).sqrt()

@@ -51,7 +51,7 @@ def run(
         int | None, Option(help="Images in a forward pass. By default, what suits the device.")
     ] = None,
     memory_mb: Annotated[
-        int | None, Option(help="Working memory. By default 256, or an eighth of a GPU's.")
+        int | None, Option(help="Working memory. By default 1024, or 1/8 of a GPU's.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

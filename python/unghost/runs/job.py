@@ -66,7 +66,7 @@ def run(
         shard_size: Images in a shard, which is the most that a kill can cost. By default 256, or
             fewer where that many would take over 128 MiB.
         batch_size: Images in a forward pass. By default, what suits the device's memory.
-        memory_mb: The working memory after the forward pass. By default 256 on a CPU, and an
+        memory_mb: The working memory after the forward pass. By default 1024 on a CPU, and an
             eighth of a GPU's.
         ray: Spread the shards over a Ray cluster: `True`, or an address.
         workers: How many actors. By default one for each GPU, or else each node.
