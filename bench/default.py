@@ -16,7 +16,7 @@ from unghost.evaluation.protocols import Walk
 from unghost.evaluation.result import measure
 from unghost.evaluation.scorer import PLAIN, Arm
 
-STEPS = 10
+STEPS = 6
 
 
 def faithfulness(explainer: unghost.Explainer, walk: Walk) -> None:

@@ -24,7 +24,8 @@ def test_the_demo_lights_what_is_there_and_nothing_else(run_cli):
     boxes = {"helmet": np.s_[340:, 275:], "space shuttle": np.s_[:290, 350:470]}
     for prompt, box in boxes.items():
         assert maps[prompt][box].max() == maps[prompt].max() > 0.8
-    assert maps["dog"].max() < 0.1
+    assert max(maps["dog"].max(), maps["hard hat"].max()) < 0.1
+    assert [each["rival"] for each in summary["prompts"]] == [None, None, "space helmet", None]
 
 
 def test_legrad_matches_autograd_on_trained_weights(siglip):
