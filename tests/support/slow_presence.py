@@ -122,7 +122,8 @@ class Prompt:
         for (word, size), vector in zip(groups.items(), vectors, strict=True):
             distance = max(math.dist(vector, self.target) / usual, rivals._NEAREST_DISTANCE)
             breadth = math.sqrt(np.clip(size, SMALL_GROUP, rivals.LARGE_GROUP) / SMALL_GROUP)
-            self.rivals[word] = vector, rivals.TOLERANCE * breadth * distance
+            usage = rivals.USAGE_FACTORS[kin.usage] if word in kin.neighbours else 1
+            self.rivals[word] = vector, rivals.TOLERANCE * breadth * usage * distance
 
     def score_and_standing(self, place, maximum=nearly_max):
         z = (self.vocabulary - self._mean) @ place
