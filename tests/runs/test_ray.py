@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 import unghost
 from support.runs import results, start_doomed_actor
@@ -10,11 +11,14 @@ from unghost.runs import job, shards
 
 
 def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
-    ray_cluster, run_cli, model_folder, photos, tmp_path, monkeypatch
+    ray_cluster, run_cli, model_folder, photos, tmp_path, monkeypatch, request
 ):
     (photos / "0002.png").write_text("not an image")
     command = ["run", photos, "-p", "cat", "-p", "bus", "--model", model_folder, "--shard-size", 2]
     command.append("--segment")
+    # As on a node of one CPU: small matrix products round differently on more threads.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     assert run_cli(*command, "--out", "unbroken").status == 0
     marker, commit, committed = tmp_path / "hung", shards.commit, []
     with ray_cluster.lose_worker() as lose:
