@@ -16,6 +16,7 @@ from support.tiny_datasets import write_coco
 from support.tiny_models import photo
 from unghost import OSP, UnghostWarning
 from unghost.attribution import competition
+from unghost.attribution.grids import min_max
 from unghost.attribution.plan import Plan
 from unghost.data.datasets import Sample
 from unghost.evaluation import evaluate, scorer
@@ -29,7 +30,7 @@ QUICK = {"scale": "minmax", "tiles": 1, "cut": "settings"}
 @pytest.fixture
 def made_up_leads(monkeypatch):
     def leads(maps, within):
-        ahead = maps.scaled("minmax") - 0.5
+        ahead = min_max(maps.standing) - 0.5
         return ahead[:, :-1] if within else ahead
 
     for module in (scorer, competition):

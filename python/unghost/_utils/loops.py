@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from unghost._utils.errors import UnghostError
+
 T = TypeVar("T")
 _SECONDS_A_LINE = 30
 
@@ -51,6 +53,28 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Lazily. The last batch may be short."""
     rest = iter(items)
     while batch := list(islice(rest, size)):
+        yield batch
+
+
+def batched_until_error(
+    items: Iterable[T], size: int, key: Callable[[T], object] = lambda item: None
+) -> Iterator[list[T]]:
+    """As `batched`, with one `key` in a batch. The items before an error still come out."""
+    batch: list[T] = []
+    try:
+        for item in items:
+            if batch and key(item) != key(batch[0]):
+                yield batch
+                batch = []
+            batch.append(item)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except UnghostError:
+        if batch:
+            yield batch
+        raise
+    if batch:
         yield batch
 
 

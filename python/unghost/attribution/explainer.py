@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from typing import Any, Unpack, cast
 
 import torch
-from PIL import Image
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.loops import batched_until_error
 from unghost.attribution.comparison import Comparer, Comparison, as_pair
 from unghost.attribution.explanation import Explanation, explanations
 from unghost.attribution.methods import METHODS
@@ -107,7 +107,8 @@ class Explainer:
         """`explain` for each image in turn, read lazily and encoded in batches."""
         if isinstance(images, str | bytes) or not isinstance(images, Iterable):
             raise UnghostError("explain_many takes a list of images: for one, use explain.")
-        batches = _batches(images, checks.whole_number(batch_size, "batch_size"))
+        size = checks.whole_number(batch_size, "batch_size")
+        batches = batched_until_error(map(load_image, images), size)
         plan = self.plan(as_prompts(prompts), self.settings(options))
         encode = view_encoder(self.adapter, [plan], half=True)
         return (
@@ -255,19 +256,3 @@ def _refuse(options: Options, names: Sequence[str], reason: str) -> None:
         value = options.get(name)
         if value is not None and value is not False:
             raise UnghostError(f"{reason}: leave out {name}.")
-
-
-def _batches(images: Iterable[ImageLike], size: int) -> Iterator[list[Image.Image]]:
-    batch: list[Image.Image] = []
-    for image in images:
-        try:
-            batch.append(load_image(image))
-        except UnghostError:
-            if batch:
-                yield batch  # the images before a bad one still get their results
-            raise
-        if len(batch) == size:
-            yield batch
-            batch = []
-    if batch:
-        yield batch

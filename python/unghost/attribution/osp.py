@@ -19,7 +19,7 @@ from unghost.dictionary.embedder import TextEmbedder
 DEFAULT_ATOMS = 8
 _ATOMS_AT_ONCE = 20_000
 _RELATED_QUANTILE = 0.7
-_SAME_TEXT_COSINE = 0.9995
+SAME_TEXT_COSINE = 0.9995
 
 
 class TextSpace:
@@ -130,7 +130,7 @@ def cosine_limit(space: TextSpace, osp: OSP) -> float | None:
     # Someone who lists "dog" as a distractor for "sheep" wants it removed, however close it is.
     listed = osp.distractors
     if isinstance(listed, tuple) or (listed and not listed.is_generated):
-        return _SAME_TEXT_COSINE
+        return SAME_TEXT_COSINE
     return space.cosine_quantile(_RELATED_QUANTILE)
 
 

@@ -33,7 +33,7 @@ USAGE_FACTORS = {Usage.EVERYDAY: 2, Usage.PHRASE: 1, Usage.SPECIALIST: 0.55}  # 
 NAMED_TOLERANCE = 0.3  # of a lone distractor. The more there are, the likelier one leads by chance
 _NEAREST_DISTANCE = 0.15  # of the usual one
 _AT_ONCE = 2**24  # values of a temporary
-_IN_CACHE = 128  # prompts whose rivals' embeddings are
+_IN_CACHE = 128  # this many prompts' rivals are copied at a time
 
 
 def find_rivals(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from unghost._utils.errors import UnghostError
+from unghost._utils.loops import batched_until_error
 from unghost.cli.printing import note, print_json
 
 if TYPE_CHECKING:
@@ -62,19 +63,8 @@ class ImageJob:
         own_prompts: bool = True,
     ) -> Iterator[list[Loaded]]:
         """As `read`, in runs of up to `size` images that have the same prompts."""
-        batch: list[Loaded] = []
-        try:
-            for each in self.read(shared, check, own_prompts):
-                if batch and (len(batch) == size or each.prompts != batch[0].prompts):
-                    yield batch
-                    batch = []
-                batch.append(each)
-        except UnghostError:
-            if batch:
-                yield batch  # the images before the error still get their results
-            raise
-        if batch:
-            yield batch
+        loaded = self.read(shared, check, own_prompts)
+        return batched_until_error(loaded, size, lambda each: each.prompts)
 
     def report(self, summary: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
         if self._as_json:

@@ -35,7 +35,7 @@ class Lexicon:
         self._other: dict[str, list[Sense]] = defaultdict(list)
         self._children: dict[Sense, list[Sense]] = defaultdict(list)
         for column, index in enumerate((self._meant, self._other)):
-            # One substitution for the whole column takes a tenth of the time of one for each name.
+            # As `spelling` does, but in one substitution for the whole column.
             spelt = re.sub(r"[^\w|\n]", "", "\n".join(row[column] for row in rows).casefold())
             for sense, names in enumerate(spelt.split("\n")):
                 for name in filter(None, names.split("|")):

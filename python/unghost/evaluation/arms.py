@@ -139,10 +139,6 @@ def cut_rule(cut: str | None, options: Options) -> str:
     return cut
 
 
-def _competing(plan: Plan) -> Plan:
-    return cast(EmbeddingPlan, plan).competing()
-
-
 class _Arms:
     def __init__(
         self,
@@ -156,28 +152,24 @@ class _Arms:
         self._classes, self._seed, self._within = list(walk.dataset.classes), walk.seed, within
         self._dense = explainer.can(Capability.DENSE_FEATURES)
         self._presence_plans: dict[tuple[int, bool], Plan] = {}
+        self._segment_plans: dict[Settings, Plan] = {}
 
     def of(self, every: Sequence[Settings]) -> list[Arm]:
         return [arm for settings in every for arm in self._of_method(settings)]
 
     def _of_method(self, settings: Settings) -> Iterator[Arm]:
-        arms = self._variants(self._classes, settings)
-        if settings.method != "densecam":
-            yield from (replace(arm, presence_plan=self._presence_plan(arm.plan)) for arm in arms)
-        elif self._within:
-            prompts = part_prompts([readable(name) for name in self._classes], self._within)
-            for arm, parts in zip(arms, self._variants(prompts, settings), strict=True):
-                presence = self._presence_plan(arm.plan)
-                yield replace(arm, presence_plan=presence, segment_plan=_competing(parts.plan))
-        else:  # the maps that compete bring their presence
-            for arm in arms:
-                plan = _competing(arm.plan)
-                yield replace(arm, presence_plan=plan, segment_plan=plan)
+        arms = self._variants(settings)
+        for arm in arms:
+            segment = self._segment_plan(arm.plan) if settings.method == "densecam" else None
+            # Classes that compete bring their presence.
+            presence = segment if segment and not self._within else self._presence_plan(arm.plan)
+            yield replace(arm, presence_plan=presence, segment_plan=segment)
         if settings.scale == "calibrated":
             yield from (replace(a, scale="minmax") for a in arms if a.name in (PLAIN, WITH_OSP))
 
-    def _variants(self, prompts: list[str], settings: Settings) -> list[Arm]:
-        explainer, main = self._explainer, self._explainer.plan(prompts, settings)
+    def _variants(self, settings: Settings) -> list[Arm]:
+        explainer, prompts = self._explainer, self._classes
+        main = explainer.plan(prompts, settings)
 
         def arm(name: str, plan: Plan, **facts: Any) -> Arm:
             return Arm(name, plan, settings.scale, explainer.adapter, facts)
@@ -210,6 +202,18 @@ class _Arms:
             settings = replace(presence_settings(plan), osp=osp if has_rivals else None)
             self._presence_plans[key] = self._explainer.plan(self._classes, settings)
         return self._presence_plans[key]
+
+    def _segment_plan(self, plan: Plan) -> Plan:
+        """No query moves a label either, so arms with the same rivals share one."""
+        osp = plan.settings.osp
+        settings = replace(plan.settings, osp=osp if osp and osp.distractors else None)
+        if settings not in self._segment_plans:
+            prompts = self._classes
+            if self._within:
+                prompts = part_prompts([readable(name) for name in prompts], self._within)
+            shared = self._explainer.embedding_plan(prompts, settings)
+            self._segment_plans[settings] = shared.competing()
+        return self._segment_plans[settings]
 
 
 def presence_settings(plan: Plan) -> Settings:

@@ -14,7 +14,7 @@ from torch import Tensor
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import make_folder, write_atomically, write_json
 from unghost.attribution.explainer import Explainer
-from unghost.attribution.osp import DEFAULT_ATOMS, Removed, TextSpace
+from unghost.attribution.osp import DEFAULT_ATOMS, SAME_TEXT_COSINE, Removed, TextSpace
 from unghost.attribution.plan import Scores, as_prompts, view_encoder
 from unghost.attribution.presence import SEEN
 from unghost.attribution.presets import Options
@@ -26,7 +26,6 @@ from unghost.evaluation.arms import presence_settings
 from unghost.models.runtime import plain_computation
 
 FILES = ("sources.json", "sources.npz", "sources.png")
-_SAME_TEXT_COSINE = 0.9995
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,7 +120,7 @@ def ghost_sources(
         seen = [candidates[i] for i in order[scores.presence[0, order] >= SEEN][:most].tolist()]
 
     with plain_computation(torch.device("cpu")):
-        target, mean = plan.targets, space.vocabulary.mean(0, keepdim=True)
+        target, mean = plan.targets, space.mean[None]
         atoms = space.embed(seen) if seen else target[:0]
         basis = torch.cat([mean, atoms]).double()
         weights = torch.linalg.lstsq(basis.T, target.double().T, driver="gelsd").solution.float()
@@ -149,5 +148,5 @@ def _candidates(space: TextSpace, prompt: str, osp: OSP, max_cosine: float) -> l
     by_name.pop(itself.casefold(), None)
     others = list(by_name.values())
     cosines = F.cosine_similarity(space.embed(others, "distractors"), space.embed([itself]))
-    kept = (cosines.abs() < min(max_cosine, _SAME_TEXT_COSINE)).tolist()
+    kept = (cosines.abs() < min(max_cosine, SAME_TEXT_COSINE)).tolist()
     return [word for word, keep in zip(others, kept, strict=True) if keep]
