@@ -1,13 +1,16 @@
 """The default model, with its trained weights, on photos that scikit-image ships."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import skimage.data
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
+import unghost
 from support.slow_methods import Slow, library_text_embeddings
 from unghost.attribution.explainer import DEFAULT_MODEL
 from unghost.data.images import load_image
@@ -43,3 +46,9 @@ def test_legrad_matches_autograd_on_trained_weights(siglip):
         expected = slow.legrad(query, paper=False).float()
         # transformers may resize with torchvision, which rounds a few pixels the other way.
         torch.testing.assert_close(grid, expected, rtol=0, atol=0.02 * expected.max().item())
+
+
+def test_a_runs_manifest_names_the_commit_of_a_hub_model(siglip, tmp_path):
+    load_image(skimage.data.chelsea()).save(photo := tmp_path / "cat.png")
+    model = unghost.run(siglip, photo, "cat", out=tmp_path / "out", tiles=1).manifest["model"]
+    assert model["revision"] == Path(hf_hub_download(model["name"], "config.json")).parent.name

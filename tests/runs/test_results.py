@@ -207,15 +207,6 @@ def test_the_manifest_holds_every_setting(start, explainer, photos):
     assert manifest["removed"]["sheep"] == [list(each) for each in alone.removed[1]]
 
 
-@pytest.mark.weights
-def test_the_manifest_names_the_commit_of_a_hub_model(siglip, photos, tmp_path):
-    from huggingface_hub import hf_hub_download
-
-    run = unghost.run(siglip, photos / "0000.png", "cat", out=tmp_path / "out", tiles=1)
-    model = run.manifest["model"]
-    assert model["revision"] == Path(hf_hub_download(model["name"], "config.json")).parent.name
-
-
 def test_a_changed_photo_is_not_passed_off_as_the_one_measured(start, photos):
     run = start()
     assert run.image("0002.png").tobytes() == Image.open(photos / "0002.png").tobytes()
