@@ -13,6 +13,7 @@ from unghost.attribution.cells import cell_embeddings, region_embeddings, view_e
 from unghost.attribution.views import Layout
 from unghost.dictionary.relatives import Role
 from unghost.models.base import DenseFeatures, memoised
+from unghost.ops.matmul import linear
 
 # Runs and presets record this name. Whatever changes a presence, even the lexicon, needs a new one.
 DEFINITION = "rivals-v2"
@@ -28,6 +29,7 @@ _SLOPE, _VETO_SLOPE, _SUBJECT_SLOPE, _FOCUS = 4.0, 2.0, 3.0, 2.0
 _GHOST, _THERE = 2.0, 3.0  # the scores of a prompt and of its rival from which that is named
 _PLAIN = 0.5  # a head start in being named: "cow" says more than "beef cattle"
 _NEARLY_MAX = 16  # the sharpness of a soft maximum that a matrix product can take
+_FARTHEST, _LEAST_NORMAL = -80, 1e-37  # of a logit, and of a float32
 
 
 class Contest(NamedTuple):
@@ -78,19 +80,14 @@ def judge(
     """
     places, views = _regions_and_views(features, layout, vocabulary), len(layout.boxes)
     scores, standing = _score(places, contest)
-    everyday, others = contest.rivals[..., :FROM_VOCABULARY], contest.rivals[..., FROM_VOCABULARY:]
-    peaks, own, words, probes = [], [], [], []
+    peaks, own, focuses = [], [], []
     for some in (slice(None, -views), slice(-views, None)):
-        focus = (_FOCUS * standing[..., some]).softmax(-1)  # on where the prompt is at its best
+        focuses.append(
+            (_FOCUS * standing[..., some]).softmax(-1)
+        )  # where the prompt is at its best
         peaks.append(standing[..., some].amax(-1, keepdim=True))
-        own.append((focus * scores[..., some]).sum(-1, keepdim=True))
-        words.append(focus @ places.scores[..., some].mT)
-        probes.append(focus @ places.embeddings[..., some].mT)
-    rivals = (
-        torch.stack(words).gather(-1, everyday.expand(2, len(scores), -1, -1)),
-        torch.einsum("kipw,iprw->kipr", torch.stack(probes), contest.words[others]),
-    )
-    in_regions, in_views = torch.cat(rivals, -1) - torch.stack(own)
+        own.append((focuses[-1] * scores[..., some]).sum(-1, keepdim=True))
+    in_regions, in_views = _rival_scores(places, contest, *focuses) - torch.stack(own)
 
     by_region, by_view = peaks[0], peaks[1] - VIEW_HANDICAP
     is_subject = torch.sigmoid(_SUBJECT_SLOPE * (by_view - by_region))
@@ -117,6 +114,27 @@ def cell_standing(
     return _score(places, contest)[1].unflatten(-1, layout.merged)
 
 
+def _rival_scores(places: _Places, contest: Contest, regions: Tensor, views: Tensor) -> Tensor:
+    """[2, images, prompts, rivals]: the mean under each prompt's weights for regions, and views."""
+    counts = [regions.shape[-1], views.shape[-1]]
+    scores, embeddings = places.scores.split(counts, -1), places.embeddings.split(counts, -1)
+    everyday = contest.rivals[..., :FROM_VOCABULARY].expand(len(views), -1, -1)
+    others = contest.words[contest.rivals[..., FROM_VOCABULARY:]]
+    # Regions are many, so they are averaged before they are scored. Views are few.
+    in_regions = (
+        (regions @ scores[0].mT).gather(-1, everyday),
+        torch.einsum("ipw,iprw->ipr", regions @ embeddings[0].mT, others),
+    )
+    in_each_view = (
+        scores[1]
+        .take_along_dim(everyday.flatten(1)[..., None], 1)
+        .unflatten(1, everyday.shape[1:]),
+        torch.einsum("iprw,iwv->iprv", others, embeddings[1]),
+    )
+    in_views = (torch.cat(in_each_view, 2) * views[:, :, None]).sum(-1)
+    return torch.stack([torch.cat(in_regions, -1), in_views])
+
+
 def _score(places: _Places, contest: Contest) -> tuple[Tensor, Tensor]:
     """[images, prompts, places]: the best score of a prompt and its kinds; and its standing.
 
@@ -127,14 +145,21 @@ def _score(places: _Places, contest: Contest) -> tuple[Tensor, Tensor]:
         return (contest.roles == role).to(places.best.dtype)
 
     def best(role: Role) -> Tensor:
-        return places.best.add((having(role) @ places.near_best).log_(), alpha=1 / _NEARLY_MAX)
+        # Most sums are zero, whose logarithm a CPU is slow at.
+        logs = _product(having(role), places.near_best).clamp_min_(_LEAST_NORMAL).log_()
+        return places.best.add(F.threshold_(logs, _FARTHEST - 1, -torch.inf), alpha=1 / _NEARLY_MAX)
 
-    scores = (contest.targets @ places.embeddings).maximum(best(Role.KIND))
-    crowd = (having(Role.UNRELATED) @ places.crowd).log1p_()
+    scores = _product(contest.targets, places.embeddings).maximum(best(Role.KIND))
+    crowd = _product(having(Role.UNRELATED), places.crowd).log1p_()
     # A model names a body and not its parts, so they seldom stand out on their own.
     on_body = best(Role.BODY).sub_(BODY_FROM).clamp_(0, 1)
     standing = scores.sub(crowd, alpha=CROWD_WEIGHT / CROWD_SHARPNESS)
     return scores, standing.add_(on_body)
+
+
+def _product(rows: Tensor, places: Tensor) -> Tensor:
+    """`rows @ places`, as one large product where the images share their prompts."""
+    return linear(places.mT, rows[0]).mT.contiguous() if len(rows) == 1 else rows @ places
 
 
 @memoised
@@ -152,6 +177,6 @@ def _places(embeddings: Tensor, vocabulary: Tensor) -> _Places:
     scores = vocabulary @ embeddings
     best = scores.amax(1, keepdim=True)
     # What would be subnormal is dropped: a CPU is slow at it.
-    near_best = F.threshold((scores - best).mul_(_NEARLY_MAX), -80, -torch.inf).exp_()
+    near_best = F.threshold((scores - best).mul_(_NEARLY_MAX), _FARTHEST, -torch.inf).exp_()
     crowd = (scores * CROWD_SHARPNESS).expm1_().div_(len(vocabulary))
     return _Places(embeddings, scores, best, near_best, crowd)
