@@ -332,7 +332,7 @@ def test_a_spreadsheets_files_through_the_commands(run_cli, coco, model_folder):
     assert run.table.select(["image", "prompt", "labelled"]).to_pydict() == {
         "image": ["0001.png"] * 2,
         "prompt": ["café", "hot dog"],
-        "labelled": [True, False],
+        "labelled": [True, None],
     }
     assert run.manifest["distractors"] == ["road", "sky"]
 

@@ -82,7 +82,7 @@ def test_parts_compete_and_their_whole_does_not(run_cli, model_folder, explainer
     run = unghost.load_run("out")
     labels, prompts = run.label_map(run.table["image"][0].as_py())
     assert prompts == ["person head", "person left arm", "person"]
-    assert run.table["labelled"].to_pylist() == [False, True, False]
+    assert run.table["labelled"].to_pylist() == [None, True, None]
     np.testing.assert_array_equal(labels, brightest(explainer, photos / "0001.png", prompts[:2]))
 
 

@@ -132,7 +132,7 @@ def test_a_manifest_gives_each_image_its_own_prompts(start, explainer, coco):
     run = start(images=manifest, prompts=["cat"])
     rows = run.table.to_pylist()
     assert [(row["image"][-5], row["prompt"], row["labelled"]) for row in rows] == [
-        ("0", "cat", False),
+        ("0", "cat", None),
         ("0", "a red box", True),
         ("1", "cat", None),
         ("1", "=1+1", None),

@@ -21,7 +21,9 @@ from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
 from unghost.data import labels
 from unghost.data.sources import Source, open_source
+from unghost.data.truth import Truth
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
+from unghost.dictionary.strangers import warn_of_strangers
 from unghost.models.base import ImageModel, portable
 from unghost.runs import manifest, shards
 from unghost.runs.folder import Run, is_run
@@ -113,6 +115,7 @@ class _Job:
         if self.within is not None:
             parts = _parts(source, shared, self.within)
             shared = every = part_prompts(parts, labels.readable(self.within))
+        truth = _truth(source, every, parts)
         # Before the lock, whose file would be the only change to the folder.
         if is_run(storage) and (stored := earlier_run(storage)):
             manifest.require_resumable(storage, stored, presence.DEFINITION)
@@ -136,6 +139,7 @@ class _Job:
                 manifest.require_same(storage, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
             listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
+            listing["classes"] = list(source.classes)
             check_lock()  # the model took its time
             sweep(storage)
             if (current := (stored or asked) | listing) != stored:
@@ -152,6 +156,7 @@ class _Job:
                 memory,
                 segment=self.segment,
                 parts=parts,
+                truth=truth,
                 schema=shards.SCHEMAS[stored["format_version"]] if stored else shards.SCHEMA,
             )
             tasks = left.tasks(self.shard_size or self._shard_size(plan, rows))
@@ -222,6 +227,14 @@ def _parts(source: Source, parts: list[str], whole: str) -> list[str]:
             "own: list the images without prompts, and give the parts with -p."
         )
     return list(dict.fromkeys(map(labels.readable, as_contenders(parts, whole))))
+
+
+def _truth(source: Source, prompts: list[str], parts: list[str]) -> Truth:
+    truth = Truth(source.classes, prompts, parts)
+    if any(item.labels is not None for item in source.items):
+        consequence = "`labelled` is null there, and no hit counts as a hallucination"
+        warn_of_strangers(truth.strangers, source.classes, consequence)
+    return truth
 
 
 def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:

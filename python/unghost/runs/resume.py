@@ -70,7 +70,10 @@ class Remainder:
 def asked(item: Item) -> str:
     if not item.prompts and item.labels is None:
         return ""
-    return shards.checksum(json.dumps([item.prompts, item.labels and sorted(item.labels)]).encode())
+    said = [item.prompts, item.labels and sorted(item.labels)]
+    if item.checked is not None or item.unknown:
+        said += [item.checked, item.unknown]
+    return shards.checksum(json.dumps(said).encode())
 
 
 def readable(root: str, items: Sequence[Item]) -> Iterator[Item]:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import islice, tee
 from typing import NamedTuple, TypeVar
 
@@ -25,8 +24,8 @@ from unghost._utils.loops import batched
 from unghost.attribution.plan import Plan, view_encoder, working_memory
 from unghost.attribution.presence import SEEN
 from unghost.attribution.views import Views
-from unghost.data.labels import readable
 from unghost.data.sources import Item, Skipped, decode, readers
+from unghost.data.truth import PRESENT, UNKNOWN, Truth
 from unghost.models.base import ImageModel
 from unghost.runs import shards
 from unghost.runs.measures import Measured, Measurement
@@ -49,6 +48,7 @@ class Orders:
     memory: int | None  # bytes
     segment: bool = False
     parts: Sequence[str] = ()  # if any, the plan's prompts are these as a whole's, then the whole
+    truth: Truth | None = None  # of the plan's prompts
     schema: pa.Schema = field(default_factory=lambda: shards.SCHEMA)
 
 
@@ -75,9 +75,7 @@ class Worker:
         self._row = {prompt: i for i, prompt in enumerate(plan.prompts)}
         self._prompts = pa.array(plan.prompts, pa.string())
         self._words = pa.array(plan.words, pa.string())
-        self._rows_named: dict[str, list[int]] = {}
-        for row, prompt in (*enumerate(plan.prompts), *enumerate(orders.parts)):
-            self._rows_named.setdefault(_name(prompt), []).append(row)
+        self._truth = orders.truth or Truth((), plan.prompts)
 
     def __call__(self, task: Task) -> shards.Shard:
         (shard,) = self.make_shards([task], lambda images: None)
@@ -164,13 +162,12 @@ class Worker:
         shared = np.arange(self._orders.shared)
         rows = [np.append(shared, np.array(self._own_rows(item), int)) for item in items]
         owner = np.repeat(np.arange(len(items)), list(map(len, rows)))
-        labelled = np.concatenate(list(map(self._labelled, items, rows)))
-        unlabelled = np.array([item.labels is None for item in items])[owner]
+        states = np.concatenate(list(map(self._truth.of, items, rows)))
         kept = np.concatenate([each.kept for each in results])
         columns = {
             "image": pa.array([item.id for item in items], pa.string()).take(owner),
             "prompt": self._prompts.take(np.concatenate(rows)),
-            "labelled": pa.array(labelled, mask=unlabelled),
+            "labelled": pa.array(states == PRESENT, mask=states == UNKNOWN),
             "shard": pa.array(np.full(len(owner), number, np.int32)),
             "map": pa.array(kept.cumsum(dtype=np.int32) - 1, mask=~kept),
         }
@@ -185,10 +182,6 @@ class Worker:
             "seen": pc.greater_equal(columns["presence"], SEEN),
             "rival": self._words.take(pc.if_else(pc.less(rival, 0), None, rival)),
         }
-
-    def _labelled(self, item: Item, rows: np.ndarray) -> np.ndarray:
-        named = (self._rows_named.get(_name(label), ()) for label in item.labels or ())
-        return np.isin(rows, [row for some in named for row in some])
 
 
 def batch_size(plan: Plan, device: torch.device, orders: Orders) -> int:
@@ -213,9 +206,3 @@ def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
             yield waiting.popleft()
     while waiting:
         yield waiting.popleft()
-
-
-@lru_cache(2**16)
-def _name(label: str) -> str:
-    """`traffic_light` labels the prompt "Traffic light"."""
-    return readable(label).casefold()

@@ -45,6 +45,10 @@ class Item:
     """This image's own, from a manifest."""
     labels: tuple[str, ...] | None = None
     """What is known to be in it. None if it is unlabelled."""
+    checked: tuple[str, ...] | None = None
+    """The only classes that are known to be absent. None if every class was looked for."""
+    unknown: tuple[str, ...] = ()
+    """Classes that may be in it, though they are not among its labels."""
 
 
 @dataclass(frozen=True)
