@@ -284,7 +284,11 @@ def test_bad_options_do_not_quote_the_key(server, monkeypatch):
     assert server.requests == []
 
 
-def test_a_key_over_plain_http_warns(monkeypatch):
+def test_a_key_goes_over_plain_http_only_if_it_is_named(monkeypatch):
+    monkeypatch.setenv("UNGHOST_API_KEY", KEY)
+    with pytest.raises(UnghostError, match="unencrypted") as caught:
+        Endpoint("http://llm.invalid/v1", None, "m", 1)
+    assert KEY not in str(caught.value)
     monkeypatch.setenv("MINE", KEY)
     with pytest.warns(UnghostWarning, match="unencrypted"):
         Endpoint("http://llm.invalid/v1", "MINE", "m", 1).close()  # never connects

@@ -43,6 +43,11 @@ class Endpoint:
         local = _LOOPBACK.fullmatch(parts.hostname or "")
         if key and parts.scheme == "http" and not local:
             message = f"The API key goes to {self.server} unencrypted: use https if you can."
+            if key_variable is None:  # it may have been set for another server
+                raise UnghostError(
+                    f"${_KEY_VARIABLE} would go to {self.server} unencrypted: use https, unset it, "
+                    f"or on a network that you trust pass --api-key-env {_KEY_VARIABLE}."
+                )
             warnings.warn(message, UnghostWarning, stacklevel=3)
         try:
             http = openai.DefaultHttpxClient(
