@@ -20,6 +20,10 @@ NOUNS = [
     ("toy_dog", 5, "dog hound"),
     ("seal stamp", 6, None),
     ("wineglass", 6, None),
+    ("block", 6, None),
+    ("cake bar", 6, "block"),
+    ("baked_goods", 13, None),
+    ("cake", 13, "baked_goods"),
 ]
 
 
@@ -50,6 +54,7 @@ def test_the_authors_variant():
     ("label", "synset"),
     [
         ("seal", "seal.n.02"),
+        ("cake", "cake.n.02"),
         ("Seals", "seal.n.02"),
         ("seal.n.03", "seal.n.03"),
         ("seal, stamp", "seal.n.03"),
@@ -87,6 +92,9 @@ def test_real_names_mean_things(monkeypatch):
         "kite": "kite.n.03",
         "crane": "crane.n.04",
         "banana": "banana.n.02",
+        "toilet": "toilet.n.02",
+        "cake": "cake.n.03",
+        "turtle": "turtle.n.02",
         "man": "man.n.01",
         "person": "person.n.01",
     }

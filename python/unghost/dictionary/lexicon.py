@@ -60,6 +60,9 @@ class Lexicon:
         """`None` if every name of it usually means something else."""
         return self._rows[sense][0].partition("|")[0] or None
 
+    def spellings(self, sense: Sense) -> set[str]:
+        return {spelling(name) for names in self._rows[sense][:2] for name in names.split("|")}
+
     def familiarity(self, sense: Sense) -> tuple[int, int, int]:
         """For ranking. Most senses are too rare to be counted, but known things have more names."""
         meant, other, _, _, uses = self._rows[sense]

@@ -1,6 +1,6 @@
 """The WordNet strategy: which sense a class label means, and that sense's neighbours."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from unghost._utils import checks
@@ -9,6 +9,7 @@ from unghost._utils.loops import progress
 from unghost.data import wordnet
 from unghost.data.labels import readable
 from unghost.dictionary.distractors import Dictionary, assemble
+from unghost.dictionary.lexicon import lexicon, spelling
 from unghost.dictionary.vocabulary import as_classes, folded_name, report_missing
 
 _MANY = 2000
@@ -28,7 +29,7 @@ def from_wordnet(
 
     Args:
         classes: Names, WordNet ids (``n02084071``) or synset names (``dog.n.01``). A bare name
-            takes its likeliest physical sense, which `provenance["senses"]` records.
+            takes its usual physical sense, which `provenance["senses"]` records.
         include_classes: Make every class a distractor for the others too.
         per_relation: The most words to take from each of the three relations.
     """
@@ -46,7 +47,7 @@ def from_wordnet(
         progress("Reading WordNet", len(labels), show=len(labels) > _MANY) as step,
     ):
         for label in labels:
-            if (sense := likeliest_sense(reader, label)) is None:
+            if (sense := likeliest_sense(reader, label, _is_usual)) is None:
                 missing[label] = "WordNet has no such noun; give an id, or a name such as dog.n.01"
             else:
                 itself = lemmas(sense) | {folded_name(label)}
@@ -86,7 +87,9 @@ def _describe(sense: Any) -> dict[str, str]:
     return {"id": wordnet.noun_id(sense), "synset": sense.name(), "gloss": sense.definition()}
 
 
-def likeliest_sense(reader: Any, label: str) -> Any:
+def likeliest_sense(
+    reader: Any, label: str, is_usual: Callable[[Any, str], bool] = lambda sense, name: True
+) -> Any:
     """The sense that the label states or else its likeliest physical one, or `None`."""
     if wordnet.stated_sense(label):
         return stated_synset(label)
@@ -96,10 +99,19 @@ def likeliest_sense(reader: Any, label: str) -> Any:
         return min(agreed, key=lambda sense: _rank(sense, first))
     name = readable(label).lower()
     senses = _senses(reader, name)
+    senses = [sense for sense in senses if is_usual(sense, name)] or senses
     best = min(senses, key=lambda sense: _rank(sense, name), default=None)
     if best is not None and best.lexname() == "noun.plant":  # a banana is the fruit, not the herb
         return next((sense for sense in senses if sense.lexname() == "noun.food"), best)
     return best
+
+
+def _is_usual(sense: Any, name: str) -> bool:
+    """WordNet's order comes from old prose, where a cake is soap. The lexicon has corrected it."""
+    known = lexicon()
+    parents = (parent for meant in known.senses(name)[0] for parent in known.parents(meant))
+    above = {each for parent in parents for each in known.spellings(parent)}
+    return any(spelling(lemma) in above for each in sense.hypernyms() for lemma in lemmas(each))
 
 
 def stated_synset(label: str) -> Any:
