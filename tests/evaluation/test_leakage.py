@@ -10,6 +10,7 @@ from support.tiny_models import METHODS, photo
 from unghost import OSP, UnghostError
 from unghost.dictionary import default_vocabulary
 from unghost.evaluation import ghost_sources, leakage, leakage_study, sources
+from unghost.evaluation.bootstrap import correlation
 
 LABELS = ["cat", "dog", "school bus", "pizza"]
 WORDS = ["road", "tree", "sofa"]
@@ -85,8 +86,23 @@ def test_the_study_correlates_text_cosines_with_the_ghosts_of_explain(tiny, coco
         assert [row["cosine"] for row in rows] == pytest.approx(cosines, abs=1e-5)
         assert each["pairs"] == len(rows) == 3 * 2 * 3
         for name, test in (("pearson", stats.pearsonr), ("spearman", stats.spearmanr)):
-            expected = tuple(test([r["cosine"] for r in rows], [r["ghost"] for r in rows]))
-            assert (each[name], each[f"{name}_p"]) == pytest.approx(expected)
+            expected = test([r["cosine"] for r in rows], [r["ghost"] for r in rows])
+            assert each[name] == pytest.approx(expected.statistic)
+
+
+def test_p_values_hold_where_pairs_share_images_and_classes():
+    rng, ours, naive, real = np.random.default_rng(0), [], [], []
+    for _ in range(200):
+        groupings = np.repeat(np.arange(40), 10), rng.integers(20, size=400)
+        x, y = (sum(rng.normal(size=40)[group] for group in groupings) for _ in range(2))
+        ours.append(correlation(x, y, groupings)[1])
+        naive.append(stats.pearsonr(x, y).pvalue)
+        real.append(correlation(x, x + y, groupings)[1])
+    ours, naive, real = (np.mean(np.array(p) < 0.05) for p in (ours, naive, real))
+    assert 0 < ours < 0.08
+    assert naive > 0.3
+    assert real > 0.95
+    assert correlation(x, y, [groupings[0] % 2])[1] is None
 
 
 def test_a_study_of_one_cosine_is_refused(explainer, coco):

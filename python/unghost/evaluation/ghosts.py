@@ -19,6 +19,7 @@ from unghost.attribution.explainer import Explainer
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presets import Options
 from unghost.evaluation.arms import settings_per_method, tuned_on
+from unghost.evaluation.bootstrap import correlation
 from unghost.evaluation.protocols import DatasetLike, Walk
 
 LEAKAGE_FILES = ("leakage.json", "leakage.png")
@@ -174,13 +175,14 @@ def leakage_study(
 def _correlate(rows: Sequence[dict[str, Any]], method: str, arm: str) -> dict[str, Any]:
     from scipy import stats
 
-    own = [(r["cosine"], r["ghost"]) for r in rows if (r["method"], r["arm"]) == (method, arm)]
-    cosines, ghosts = np.array(own).T
+    own = [row for row in rows if (row["method"], row["arm"]) == (method, arm)]
+    cosines, ghosts = np.array([(row["cosine"], row["ghost"]) for row in own]).T
     if len(own) < 3 or not np.ptp(cosines) or not np.ptp(ghosts):
         raise UnghostError(
             f"{method} gives too few distinct pairs to correlate: use more images or classes."
         )
     result: dict[str, Any] = {"method": method, "arm": arm, "pairs": len(own)}
-    for name, test in (("pearson", stats.pearsonr), ("spearman", stats.spearmanr)):
-        result[name], result[f"{name}_p"] = map(float, test(cosines, ghosts))
+    groupings = [[row[key] for row in own] for key in ("image", "negative")]
+    for name, scored in (("pearson", np.asarray), ("spearman", stats.rankdata)):
+        result[name], result[f"{name}_p"] = correlation(scored(cosines), scored(ghosts), groupings)
     return result
