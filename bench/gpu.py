@@ -16,7 +16,7 @@ from gpu_process import ROOT, Command, Finished, StageError, find_tool, run, run
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 OPS_TESTS_NEED = ("pytest", "numpy", "scipy", "sklearn")
 RUN_NEEDS = ("transformers", "sentencepiece", "PIL", "tifffile", "pyarrow", "pycocotools", "xxhash")
-RUN_NEEDS += ("braceexpand", "filelock", "fsspec", "platformdirs", "tqdm")
+RUN_NEEDS += ("braceexpand", "fsspec", "platformdirs", "tqdm")
 REHEARSED_CAPABILITY = (9, 0)
 CHILD_VARIABLES = {
     "PYTHONUNBUFFERED": "1",

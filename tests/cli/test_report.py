@@ -34,9 +34,12 @@ def test_the_report_goes_into_the_folder_and_replaces_only_itself(run_cli, folde
     assert len(pd.read_parquet(folder)) == unghost.load_run(folder).table.num_rows == 6
     assert run_cli("report", folder, "--top", 1).status == 0
     Path("mine.html").write_text("<!doctype html>")
-    for taken in ("mine.html", folder):
+    Path("edited.html").write_text(edited := html.replace("Run report", "My report"), "utf-8")
+    reasons = {"mine.html": "did not write", "edited.html": "did not write", folder: "is a folder"}
+    for taken, reason in reasons.items():
         refused = run_cli("report", folder, "--out", taken)
-        assert (refused.status, "is not a report" in refused.err) == (2, True)
+        assert (refused.status, reason in refused.err) == (2, True)
+    assert Path("edited.html").read_text("utf-8") == edited
     assert Path("mine.html").read_text() == "<!doctype html>"
 
 

@@ -18,9 +18,10 @@ import pytest
 import unghost
 from support.runs import results, stamps
 from unghost import OSP, UnghostError
+from unghost._utils import lock
 from unghost._utils.storage import Storage
 from unghost.attribution.views import ViewEncoder
-from unghost.runs import lock, resume, shards
+from unghost.runs import resume, shards
 
 # For each line of input, a fork runs the command, and stops for good just before the file of that
 # name would take its place. Forking saves importing the libraries again.

@@ -15,14 +15,3 @@ def test_what_is_a_url():
 def test_a_url_given_as_a_path_makes_no_local_folder():
     with pytest.raises(UnghostError, match="pass it as a string"):
         Storage(Path("s3://bucket/audit"))
-
-
-@pytest.mark.parametrize("scheme", ["", "memory://"])
-def test_require_new(tmp_path, scheme):
-    storage = Storage(f"{scheme}{tmp_path}/out")
-    storage.require_new(["a.json"])
-    assert storage.names() == []
-    storage.write("a.json", b"mine")
-    with pytest.raises(UnghostError, match=r"a\.json already exists"):
-        storage.require_new(["a.json"])
-    assert storage.read("a.json") == b"mine"

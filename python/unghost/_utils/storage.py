@@ -11,17 +11,24 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+import xxhash
+
 from unghost._utils.errors import UnghostError
 
-_LONGEST_STEM_BYTES = 200
+Location = str | os.PathLike[str]
 
 
-def make_folder(folder: str | os.PathLike[str]) -> Path:
-    path = Path(folder).expanduser()
+def local_path(path: Location) -> Path:
+    if is_url(path):  # or `s3://bucket` would become a folder called `s3:`
+        raise UnghostError("This is written on this machine only: give a path, not a URL.")
+    return Path(os.path.expanduser(path))
+
+
+def make_folder(folder: Location) -> Path:
+    path = local_path(folder)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -31,12 +38,55 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def free_paths(folder: Path, stem: str, suffixes: Mapping[str, str]) -> dict[str, Path]:
-    """A path for each kind of file, all under the first of stem, stem-2, ... that is not taken."""
-    stem = stem.encode(errors="replace")[:_LONGEST_STEM_BYTES].decode(errors="ignore")
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    candidates = ({kind: folder / (n + end) for kind, end in suffixes.items()} for n in names)
-    return next(paths for paths in candidates if not any(p.exists() for p in paths.values()))
+@contextmanager
+def folder_on_trial(folder: Path) -> Iterator[None]:
+    """Make a folder and try writing in it. If the block fails, what was made and is empty goes."""
+    made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+    try:
+        try:
+            with tempfile.TemporaryFile(dir=make_folder(folder), buffering=0) as probe:
+                probe.write(b"\0")  # a full disk still takes an empty file
+        except OSError as error:
+            raise cannot_write_in(folder, error) from error
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for each in made:
+                each.rmdir()
+        raise
+
+
+def cannot_write_in(folder: object, error: OSError) -> UnghostError:
+    return UnghostError(
+        f"Cannot write in {folder} ({error.strerror}): make room or choose another place."
+    )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnghostError(
+            f"Cannot write {path} ({error.strerror}): make room or choose another place."
+        ) from error
+
+
+def link_new(source: Path, path: Path) -> bool:
+    """Give a file a second name, unless that is taken. Of two who try at once, one succeeds."""
+    try:
+        try:
+            os.link(source, path)
+        except OSError:  # FAT and many mounted stores have no links
+            path.touch(exist_ok=False)
+            try:
+                shutil.copyfile(source, path)
+            except BaseException:
+                path.unlink()
+                raise
+    except FileExistsError:
+        return False
+    return True
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -47,18 +97,15 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path, which takes `path`'s place once the block has succeeded."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     partial = make_folder(path.parent) / f".{uuid.uuid4().hex}.partial"
     try:
-        yield partial
-        # Or a power cut could leave the new name on an empty file.
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise UnghostError(
-            f"Cannot write {path} ({error.strerror}): make room or choose another place."
-        ) from error
+        with writing(path):
+            yield partial
+            # Or a power cut could leave the new name on an empty file.
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
     finally:
         if partial.exists():
             partial.unlink()
@@ -101,14 +148,6 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-def require_new(*paths: Path) -> None:
-    """Called before the work starts, so that earlier results are never written over."""
-    for path in paths:
-        if path.expanduser().exists():
-            raise UnghostError(f"{path} already exists: delete it, or choose another --out.")
-
-
-Location = str | os.PathLike[str]
 # With fsspec's chains ("zip::s3://"), and with one slash, since pathlib collapses the two.
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+]+://|(https?|ftp|s3|gs):/", re.IGNORECASE)
 _PYARROW_SCHEMES = ("s3:", "gs:", "gcs:", "abfs:", "abfss:", "hdfs:")
@@ -143,7 +182,15 @@ class Storage:
 
     def exists(self, name: str) -> bool:
         with self._explained("read", name):
+            if self.folder is not None:
+                return os.path.lexists(self.folder / name)
             return bool(self.filesystem.exists(self.path(name)))
+
+    def is_file(self, name: str) -> bool:
+        """A link is none."""
+        with self._explained("read", name):
+            is_link = self.folder is not None and (self.folder / name).is_symlink()
+            return not is_link and bool(self.filesystem.isfile(self.path(name)))
 
     def names(self, within: str = "") -> list[str]:
         """What is directly in the folder, or in one of its subfolders."""
@@ -164,6 +211,13 @@ class Storage:
         with self.open(name) as stream:
             return bytes(stream.read())
 
+    def checksum(self, name: str) -> str:
+        digest = xxhash.xxh3_64()
+        with self.open(name) as stream:
+            while block := stream.read(2**22):
+                digest.update(block)
+        return digest.hexdigest()
+
     def read_record(self, name: str, format: str, version: int, what: str) -> dict[str, Any]:
         """A JSON file of ours, in this format and at most this version. `what` names it."""
         try:
@@ -183,6 +237,18 @@ class Storage:
         else:
             self._upload(name, io.BytesIO(content))
 
+    def add(self, name: str, file: Path) -> bool:
+        """Copy a local file in, unless the name is taken."""
+        if self.folder is not None:
+            make_folder((path := self.folder / name).parent)
+            with writing(path):
+                return link_new(file, path)
+        if self.exists(name):
+            return False
+        with file.open("rb") as content:
+            self._upload(name, content)
+        return True
+
     def _upload(self, name: str, content: BinaryIO) -> None:
         parent = posixpath.dirname(self.path(name))
         partial = posixpath.join(parent, f".{uuid.uuid4().hex}.partial")
@@ -200,28 +266,6 @@ class Storage:
     def remove(self, name: str) -> None:
         with self._explained("delete", name), suppress(FileNotFoundError):
             self.filesystem.rm_file(self.path(name))
-
-    def require_new(self, names: Iterable[str]) -> None:
-        """Before the work starts: the folder can be written, and holds none of these files."""
-        for name in names:
-            if self.exists(name):
-                raise UnghostError(
-                    f"{self}/{name} already exists: delete it, or choose another --out."
-                )
-        self.write(probe := f".{uuid.uuid4().hex}.partial", b"")
-        self.remove(probe)
-
-    @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """A local folder to write in. For a URL, its files are uploaded when the block ends."""
-        if self.folder is not None:
-            yield make_folder(self.folder)
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            yield Path(scratch)
-            for file in sorted(p for p in Path(scratch).rglob("*") if p.is_file()):
-                with file.open("rb") as content:
-                    self._upload(file.relative_to(scratch).as_posix(), content)
 
     def _connect(self) -> tuple[Any, str]:
         """fsspec if it has a driver installed for the URL, and otherwise pyarrow's own."""

@@ -1,6 +1,5 @@
 """Which pixels favour one prompt over another."""
 
-import io
 import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -14,8 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import free_paths, make_folder, write_atomically, write_json
 from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.queries import EmbeddingPlan
@@ -23,7 +22,6 @@ from unghost.data.labels import readable
 from unghost.models.base import ImageModel
 
 FORMAT, FORMAT_VERSION = "unghost-comparison", 1
-_SUFFIXES = {"figure": ".png", "arrays": ".npz", "json": ".json"}
 _REFERENCE_PAIRS = 4
 
 
@@ -94,13 +92,12 @@ class Comparison:
         """
         from unghost.attribution.comparison_figure import draw_png
 
-        paths = free_paths(make_folder(folder), Path(name).stem, _SUFFIXES)
-        np.savez(arrays := io.BytesIO(), grid=self.grid.numpy(), map=self.map.numpy())
-        write_atomically(paths["arrays"], arrays.getvalue())
-        write_atomically(paths["figure"], draw_png(self, dpi=150))
-        files = {kind: str(path) for kind, path in paths.items()}
-        write_json(paths["json"], summary := self.to_dict() | {"image": name, "files": files})
-        return summary
+        arrays = {"grid": self.grid.numpy(), "map": self.map.numpy()}
+        files: Writers = {
+            "figure": (".png", lambda stream: stream.write(draw_png(self, dpi=150))),
+            "arrays": (".npz", lambda stream: np.savez(stream, **arrays)),
+        }
+        return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
 
     def _repr_png_(self) -> bytes:
         from unghost.attribution.comparison_figure import draw_png

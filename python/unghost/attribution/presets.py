@@ -20,7 +20,7 @@ from unghost.dictionary import Dictionary, from_json, to_json
 from unghost.models.base import Capability
 
 FORMAT, FORMAT_VERSION = "unghost-preset", 1
-_FILE_KEYS = ("format", "format_version", "settings", "tuned_model", "tuned_images")
+_FILE_KEYS = ("format", "checksum", "format_version", "settings", "tuned_model", "tuned_images")
 _PAPER = Settings("legrad", scale="minmax", size=(224, 224), paper=True)
 _PAPER_SIZES = {"imagenet-seg": (224, 224), "coco": (448, 448)}
 _PAPER_DICTIONARIES = {

@@ -1,6 +1,5 @@
 """A label for each pixel, from prompts that compete for it."""
 
-import io
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,8 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost._utils.storage import free_paths, make_folder, write_atomically, write_json
 from unghost.attribution import competition
 from unghost.attribution.explanation import MAX_MAP_VALUES
 from unghost.attribution.grids import resize
@@ -29,7 +28,6 @@ from unghost.models.base import ImageModel
 FORMAT, FORMAT_VERSION = "unghost-segmentation", 1
 MAX_LABELS = 2**16 - 1  # what a PNG can hold beside "none"
 SPECK = 0.001  # of the photo: about half a cell of the default grid
-_SUFFIXES = {"labels": ".labels.png", "overlay": ".png", "json": ".json"}
 
 
 @dataclass(frozen=True)
@@ -140,12 +138,11 @@ class Segmentation:
 
         `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
         """
-        paths = free_paths(make_folder(folder), Path(name).stem, _SUFFIXES)
-        write_atomically(paths["labels"], _png(self._label_image()))
-        write_atomically(paths["overlay"], _png(self.overlay()))
-        files = {kind: str(path) for kind, path in paths.items()}
-        write_json(paths["json"], summary := self.to_dict() | {"image": name, "files": files})
-        return summary
+        files: Writers = {
+            "labels": (".labels.png", lambda stream: self._label_image().save(stream, "PNG")),
+            "overlay": (".png", lambda stream: self.overlay().save(stream, "PNG")),
+        }
+        return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
 
     def _label_image(self) -> Image.Image:
         """Each label plus one. A palette changes no value, and lets a viewer show them."""
@@ -170,11 +167,6 @@ class Segmentation:
         parts += ["..."] if len(won) > len(parts) else []
         none = float((self.labels == competition.NONE).float().mean())
         return f"Segmentation({', '.join([*parts, f'none: {none:.1%}'])})"
-
-
-def _png(image: Image.Image) -> bytes:
-    image.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
 
 
 def as_contenders(prompts: str | Iterable[str], within: str | None) -> list[str]:

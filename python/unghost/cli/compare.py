@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from unghost._utils.claims import require_writable
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import make_folder
 from unghost.cli.explain import OutFlag
 from unghost.cli.image_job import BatchSizeFlag, ImageJob, Loaded
 from unghost.cli.options import (
@@ -62,10 +62,10 @@ def compare(
 
     job = ImageJob.open(source, images, as_json)
     for batch in job.batches(given, check, batch_size, own_prompts=not given):
-        folder = make_folder(out)
+        require_writable(out)
         results = comparer(*batch[0].prompts)([each.image for each in batch])
         for each, result in zip(batch, results, strict=True):
-            job.report(result.save(folder, name=each.name), _print_summary)
+            job.report(result.save(out, name=each.name), _print_summary)
     job.finish()
 
 

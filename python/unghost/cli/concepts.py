@@ -2,14 +2,16 @@
 
 import posixpath
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from unghost._utils.claims import claim_file, claim_folder
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import Storage, require_new, write_atomically
+from unghost._utils.storage import Storage, write_atomically
 from unghost.cli.concept_flags import ChatModelFlags, DiscoveryFlags, RunFlags, only_given
 from unghost.cli.options import ImageRootFlag, JsonFlag, RayFlags, with_flag_groups
 from unghost.cli.printing import note, print_json, print_line, print_table
@@ -42,19 +44,19 @@ def discover(
     from unghost.concepts.dictionary import ATLAS_FILE, FILES
 
     storage = Storage(out)
-    storage.require_new(FILES)
-    found = concepts.discover(
-        images if len(images) > 1 else images[0],
-        image_root=image_root,
-        prompt=prompt,
-        pipeline=pipeline,
-        decomposer=decomposer,
-        atoms=atoms,
-        **discovery.arguments(storage),
-        **cluster.arguments(),
-        **only_given(vars(model) | vars(run)),
-    )
-    found.save(out)
+    with claim_folder(out, FILES, record=False) as scratch:
+        found = concepts.discover(
+            images if len(images) > 1 else images[0],
+            image_root=image_root,
+            prompt=prompt,
+            pipeline=pipeline,
+            decomposer=decomposer,
+            atoms=atoms,
+            **discovery.arguments(storage),
+            **cluster.arguments(),
+            **only_given(vars(model) | vars(run)),
+        )
+        found.save(scratch)
     content = found.to_dict()
     if as_json:
         print_json(content)
@@ -99,12 +101,11 @@ def explain(
             rows = [(name, each.answer, _best(each.ranking[:3])) for name, each in results]
             print_table(("image", "answer", "concepts"), rows)
         return
-    if figure is not None and figure.expanduser().exists():
-        raise UnghostError(f"{figure} already exists: delete it, or choose another --figure.")
     image = images[0] if images else None
-    result = model.open(folder).explain(image, text, answer=answer, max_tokens=max_tokens)
-    if figure is not None:
-        write_atomically(figure, result.png())
+    with nullcontext() if figure is None else claim_file(figure, flag="--figure") as scratch:
+        result = model.open(folder).explain(image, text, answer=answer, max_tokens=max_tokens)
+        if scratch is not None:
+            write_atomically(scratch, result.png())
     if as_json:
         print_json(result.to_dict())
     else:
@@ -168,24 +169,23 @@ def evaluate(
     from unghost.concepts.results import FILES
 
     storage = Storage(out)
-    storage.require_new(FILES)
     shared = only_given(vars(run) | dict(clip_model=clip_model, bert_model=bert_model, limit=limit))
     shared |= {"images": images, "split": split}
     lists: dict[str, Any] = {"pipelines": pipeline, "decomposers": decomposer, "prompts": prompt}
     variants = only_given(lists | {"train": train, "test_share": test_share})
-    if dictionary:
-        if variants or discovery != DiscoveryFlags():
-            raise UnghostError("--dictionary discovers nothing: drop the flags of discovery.")
-        listed = [model.open(dictionary[0]), *map(concepts.load, dictionary[1:])]
-        result = concepts.evaluate(listed, dataset, **shared)
-    else:
-        arguments = discovery.arguments(storage) | only_given(vars(model))
-        result = concepts.compare(dataset, **variants, **shared, **arguments)
-        names = [each["title"].replace(", ", "_") for each in result.to_dict()["results"]]
-        with storage.staged() as folder:
+    if dictionary and (variants or discovery != DiscoveryFlags()):
+        raise UnghostError("--dictionary discovers nothing: drop the flags of discovery.")
+    with claim_folder(out, FILES if dictionary else (*FILES, "dictionaries")) as scratch:
+        if dictionary:
+            listed = [model.open(dictionary[0]), *map(concepts.load, dictionary[1:])]
+            result = concepts.evaluate(listed, dataset, **shared)
+        else:
+            arguments = discovery.arguments(storage) | only_given(vars(model))
+            result = concepts.compare(dataset, **variants, **shared, **arguments)
+            names = [each["title"].replace(", ", "_") for each in result.to_dict()["results"]]
             for name, found in zip(names, result.dictionaries, strict=True):
-                found.save(folder / "dictionaries" / name, overwrite=True)
-    result.save(out)
+                found.save(scratch / "dictionaries" / name)
+        result.save(scratch)
     if as_json:
         print_json(result.to_dict())
     else:
@@ -200,8 +200,8 @@ def distractors(
     out: Annotated[Path, Option(help="The file to write.")] = Path("distractors.json"),
 ) -> None:
     """Write the concepts that share images with each concept, as a --dictionary for OSP."""
-    require_new(out)
-    made = ChatModelFlags().open(folder).distractors()
-    made.save(out)
+    with claim_file(out) as scratch:
+        made = ChatModelFlags().open(folder).distractors()
+        made.save(scratch)
     print_table(("concept", "distractors"), [(name, ", ".join(made[name][:8])) for name in made])
     note(f"Wrote {out}. Use it: unghost explain IMAGE -p PROMPT --dictionary {out}")

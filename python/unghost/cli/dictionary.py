@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from unghost._utils import checks
+from unghost._utils.claims import claim_file
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import make_folder
 from unghost.cli.options import JsonFlag, PromptFlags, with_flag_groups
 from unghost.cli.printing import print_json, print_line, print_table
 
@@ -78,13 +78,14 @@ def dictionary(
 ) -> None:
     """Make a dictionary of distractors for a set of classes."""
     import unghost.dictionary
+    from unghost.dictionary.distractors import is_saved_dictionary
 
     options = flags.options(strategy)
     classes = _classes(prompts, dataset)
     out = Path(os.path.expanduser(out))
-    _check_destination(out)
-    made = getattr(unghost.dictionary, _STRATEGIES[strategy][0])(classes, **options)
-    made.save(out)
+    with claim_file(out, is_saved_dictionary) as scratch:
+        made = getattr(unghost.dictionary, _STRATEGIES[strategy][0])(classes, **options)
+        made.save(scratch)
     if as_json:
         summary = {"file": str(out), "targets": len(made), "shared": len(made.shared)}
         print_json(summary | made.provenance)
@@ -104,18 +105,6 @@ def _classes(prompts: PromptFlags, dataset: Path | None) -> list[str]:
     from unghost.data.datasets import open_dataset
 
     return list(open_dataset(dataset).classes)
-
-
-def _check_destination(out: Path) -> None:
-    """Before the slow part. Only an earlier result may be replaced, never the user's own list."""
-    from unghost.dictionary.distractors import is_saved_dictionary
-
-    if os.path.isdir(out):
-        raise UnghostError(f"--out {out} is a folder: name a file, such as dictionary.json.")
-    if os.path.exists(out) and not is_saved_dictionary(out):
-        raise UnghostError(f"{out} exists and unghost did not write it: choose another --out.")
-    if not os.access(make_folder(out.parent), os.W_OK):
-        raise UnghostError(f"Cannot write in {out.parent}: choose another --out.")
 
 
 def _print_summary(made: "Dictionary", out: Path) -> None:

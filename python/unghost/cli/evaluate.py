@@ -1,12 +1,15 @@
 """`unghost evaluate` and `unghost tune`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from unghost._utils.claims import claim_file, claim_folder
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import Storage, is_url, make_folder, require_new
+from unghost._utils.storage import Storage, is_url
 from unghost.cli.options import (
     METHOD_HELP,
     DatasetFlags,
@@ -62,8 +65,8 @@ def evaluate(
     from unghost.attribution.explainer import DeferredExplainer
 
     options, opened = options_for_each(maps, method), layout.open(dataset)
-    _claim(out)
-    result = evaluation.evaluate(
+    work = partial(
+        evaluation.evaluate,
         DeferredExplainer(model.load),
         opened,
         methods=method,
@@ -76,7 +79,7 @@ def evaluate(
         **cluster.arguments(),
         **options,
     )
-    _finish(result, out, as_json)
+    _evaluate_into(out, work, as_json)
 
 
 @with_flag_groups
@@ -121,19 +124,18 @@ def tune(
             raise UnghostError(
                 "--ablation searches nothing: drop --objective, --cosine-limits and --betas."
             )
-        _claim(out := out or "unghost-ablation")
-        _finish(evaluation.ablate(explainer, opened, **arguments, **options), out, as_json)
+        work = partial(evaluation.ablate, explainer, opened, **arguments, **options)
+        _evaluate_into(out or "unghost-ablation", work, as_json)
         return
     if is_url(out := out or "unghost-preset.json"):
         raise UnghostError("A preset is a file on this machine: give --out a path, not a URL.")
-    require_new(Path(out))
-    make_folder(Path(out).parent)
     arguments["cosine_limits"] = numbers(cosine_limits, float, "--cosine-limits")
     arguments["betas"] = numbers(betas, float, "--betas")
-    tuning = evaluation.tune(
-        explainer, opened, objective=objective or "gap", **arguments, **options
-    )
-    tuning.save(out)
+    with claim_file(out) as scratch:
+        tuning = evaluation.tune(
+            explainer, opened, objective=objective or "gap", **arguments, **options
+        )
+        tuning.save(scratch)
     content = tuning.to_dict()
     if as_json:
         print_json(content)
@@ -155,14 +157,12 @@ def _cell(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
 
 
-def _claim(folder: str) -> None:
+def _evaluate_into(folder: str, work: Callable[[], "Evaluation"], as_json: bool) -> None:
     from unghost.evaluation.result import FILES
 
-    Storage(folder).require_new(FILES)
-
-
-def _finish(result: "Evaluation", folder: str, as_json: bool) -> None:
-    result.save(folder)
+    with claim_folder(folder, FILES) as scratch:
+        result = work()
+        result.save(scratch)
     if as_json:
         print_json(result.to_dict())
     else:

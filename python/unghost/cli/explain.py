@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from unghost._utils.storage import make_folder
+from unghost._utils.claims import require_writable
 from unghost.cli.image_job import ImageJob, Loaded
 from unghost.cli.options import (
     METHOD_HELP,
@@ -68,11 +68,11 @@ def _run(
 
     explainer = None
     for name, image, prompts in job.read(shared, check):
-        folder = make_folder(out)
+        require_writable(out)
         explainer = explainer or model.load()  # only once there is something to explain
         variants = figure_columns(explainer.settings(options))
         columns = explainer.explain_variants(image, prompts, variants)
-        job.report(write_explanation(columns, name, folder), _print_summary)
+        job.report(write_explanation(columns, name, out), _print_summary)
     job.finish()
 
 

@@ -1,10 +1,13 @@
 """`unghost leakage`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from unghost._utils.claims import claim_folder
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage
 from unghost.cli.evaluate import options_for_each
@@ -45,34 +48,39 @@ def leakage(
     from unghost.attribution.explainer import DeferredExplainer
     from unghost.evaluation import ghosts, sources
 
-    explainer, storage = DeferredExplainer(model.load), Storage(out)
-    result: Leakage | LeakageStudy | GhostSources
+    explainer = DeferredExplainer(model.load)
+    work: Callable[[], Leakage | LeakageStudy | GhostSources]
+    files: tuple[str, ...]
     if dataset is not None:
         if image is not None or prompts != PromptFlags():
             raise UnghostError("--dataset brings its own images and labels: drop --image and -p.")
         options, opened = options_for_each(maps, method), layout.open(dataset)
-        storage.require_new(ghosts.STUDY_FILES)
-        result = evaluation.leakage_study(
-            explainer, opened, methods=method, **pairs.arguments(), **options
+        work = partial(
+            evaluation.leakage_study,
+            explainer,
+            opened,
+            methods=method,
+            **pairs.arguments(),
+            **options,
         )
-        show = _print_study
+        files, show = ghosts.STUDY_FILES, _print_study
     elif layout != DatasetFlags() or pairs != PairFlags() or len(method or ()) > 1:
         raise UnghostError("Dataset flags, and several methods, need --dataset.")
     elif image is not None:
         options, labels = maps.options(method[0] if method else None), prompts.read()
         if len(labels) > 1:
             raise UnghostError("--image splits the map of one prompt: give -p once.")
-        storage.require_new(sources.FILES)
-        result = evaluation.ghost_sources(explainer, image, labels[0], **options)
-        show = _print_sources
+        work = partial(evaluation.ghost_sources, explainer, image, labels[0], **options)
+        files, show = sources.FILES, _print_sources
     else:
         options, labels = maps.options(method[0] if method else None), prompts.read()
-        storage.require_new(ghosts.LEAKAGE_FILES)
-        result, show = evaluation.leakage(explainer, labels, **options), _print_pairs
-    with storage.staged() as folder:
+        work = partial(evaluation.leakage, explainer, labels, **options)
+        files, show = ghosts.LEAKAGE_FILES, _print_pairs
+    with claim_folder(out, files) as folder:
+        result = work()
         result.save(folder)
     (print_json if as_json else show)(result.to_dict())
-    note(f"Wrote the JSON and the plot to {storage}")
+    note(f"Wrote the JSON and the plot to {Storage(out)}")
 
 
 def _print_pairs(content: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from unghost._utils.storage import make_folder
+from unghost._utils.claims import require_writable
 from unghost.cli.explain import OutFlag
 from unghost.cli.image_job import BatchSizeFlag, ImageJob
 from unghost.cli.options import (
@@ -55,10 +55,10 @@ def segment(
 
     job = ImageJob.open(source, images, as_json)
     for batch in job.batches(given, lambda each: as_contenders(each.prompts, within), batch_size):
-        folder = make_folder(out)
+        require_writable(out)
         results = segmenter(*batch[0].prompts)([each.image for each in batch])
         for each, result in zip(batch, results, strict=True):
-            job.report(result.save(folder, name=each.name), _print_summary)
+            job.report(result.save(out, name=each.name), _print_summary)
     job.finish()
 
 

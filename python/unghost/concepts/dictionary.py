@@ -19,6 +19,7 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from unghost._utils import checks
+from unghost._utils.claims import Replace, claim_folder
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, json_bytes
 from unghost._utils.text import printable
@@ -180,15 +181,19 @@ class ConceptDictionary:
         `folder` may be any URL that fsspec or pyarrow can write.
         """
         storage = Storage(folder)
-        if not overwrite and (taken := next(filter(storage.exists, FILES), None)):
-            raise UnghostError(f"{storage} already has {taken}: choose another, or overwrite=True.")
+        if not overwrite and storage.exists(JSON_FILE):
+            raise UnghostError(
+                f"{storage} already has {JSON_FILE}: choose another, or overwrite=True."
+            )
         content = self.stored.content
         settings = {
             n: v for n, v in content["settings"].items() if isinstance(v, str | int | float)
         }
         page = atlas_html(content | {"settings": settings}, self.stored.thumbnails)
-        storage.write(ATLAS_FILE, page.encode(errors="backslashreplace"))
-        _write(self.stored, storage)
+        replace: Replace = "anything" if overwrite else "nothing"
+        with claim_folder(folder, FILES, replace, record=False) as path:
+            Storage(path).write(ATLAS_FILE, page.encode(errors="backslashreplace"))
+            _write(self.stored, Storage(path))
 
     def model(self) -> LVLM:
         """Loaded on first use."""
@@ -254,7 +259,7 @@ def _write(stored: Stored, storage: Storage) -> None:
     header = {"format": FORMAT, "format_version": FORMAT_VERSION}
     content = header | {"checksum": xxh3_64_hexdigest(tensors)} | stored.content
     storage.write(TENSOR_FILE, tensors)
-    storage.write(JSON_FILE, json_bytes(content))  # last, since it marks the folder as finished
+    storage.write(JSON_FILE, json_bytes(content))
 
 
 def read_stored(folder: str | os.PathLike[str]) -> Stored:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from unghost._utils.storage import Storage, write_atomically
+from unghost._utils.claims import claim_folder
+from unghost._utils.storage import write_atomically
 from unghost._utils.text import markdown_table, markdown_text, printable
 from unghost.concepts.dictionary import ConceptDictionary
 from unghost.concepts.metrics import FRACTIONS
@@ -59,11 +60,12 @@ class ConceptEvaluation(accounts.Tabled):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write evaluation.json, table.md, rows.csv and curves.png.
 
-        `folder` may be any URL that fsspec or pyarrow can write.
+        `folder` may be any URL that fsspec or pyarrow can write. An earlier evaluation there is
+        replaced, unless one of its files was changed.
         """
         from unghost._utils.plotting import png
 
-        with Storage(folder).staged() as path:
+        with claim_folder(folder, FILES, "ours") as path:
             self._write_tables(path)
             write_atomically(path / _CURVES, png(lambda: _curves(self._content["results"])))
 

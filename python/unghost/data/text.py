@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from unghost._utils.claims import UNSEALED, claim_file, is_sealed, seal
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import json_bytes, write_atomically
 from unghost.data.files import describe, open_file
@@ -23,14 +24,16 @@ _COMMENT = re.compile(r'^[ \t]*((#+|//)([ \t].*)?|"# .*"[,;\t]*|```\w*[ \t]*)$',
 _FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def write_readable_json(path: str | os.PathLike[str], content: object) -> None:
-    """Write a file that `read_text` will take, or none."""
-    if len(data := json_bytes(content)) > MAX_TEXT_BYTES:
+def write_readable_json(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+    """Write a file that `read_text` will take, or none. It replaces only its like, unedited."""
+    kind = content["format"]
+    if len(data := json_bytes({"format": kind, "checksum": UNSEALED} | content)) > MAX_TEXT_BYTES:
         raise UnghostError(
             f"{describe(path)} would be over the limit of {MAX_TEXT_BYTES >> 20} MiB for text, and "
             "could not be opened again: keep fewer distractors, or split the classes."
         )
-    write_atomically(path, data)
+    with claim_file(path, lambda there: is_sealed(there, kind)) as scratch:
+        write_atomically(scratch, seal(data, kind))
 
 
 def read_text(

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from unghost._utils.claims import is_sealed
 from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
 from unghost.data.tables import header_rank, is_id
@@ -234,11 +235,9 @@ def load(path: str | os.PathLike[str]) -> Dictionary:
         raise UnghostError(f"{describe(path)}: {error}") from None
 
 
-def is_saved_dictionary(path: str | os.PathLike[str]) -> bool:
-    try:
-        return (_json_object(read_text(path), path) or {}).get("format") == _FORMAT
-    except UnghostError:
-        return False
+def is_saved_dictionary(path: Path) -> bool:
+    """As `save` wrote it, and not edited since."""
+    return is_sealed(path, _FORMAT)
 
 
 def _json_object(text: str, path: str | os.PathLike[str]) -> dict[str, Any] | None:

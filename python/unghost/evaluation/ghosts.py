@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unghost._utils.claims import claim_folder
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import make_folder, write_atomically, write_csv, write_json
+from unghost._utils.storage import write_atomically, write_csv, write_json
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presets import Options
@@ -67,8 +68,9 @@ class Leakage:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write leakage.json and leakage.png."""
-        write_json(make_folder(folder) / "leakage.json", self.to_dict())
-        write_atomically(make_folder(folder) / "leakage.png", self._repr_png_())
+        with claim_folder(folder, LEAKAGE_FILES, "ours") as path:
+            write_json(path / "leakage.json", self.to_dict())
+            write_atomically(path / "leakage.png", self._repr_png_())
 
     def _repr_png_(self) -> bytes:
         from unghost.evaluation.plots import matrix_plot
@@ -106,10 +108,10 @@ class LeakageStudy:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write study.json, study.csv and study.png."""
-        path = make_folder(folder)
-        write_json(path / "study.json", self._content)
-        write_csv(path / "study.csv", self.rows)
-        write_atomically(path / "study.png", self._repr_png_())
+        with claim_folder(folder, STUDY_FILES, "ours") as path:
+            write_json(path / "study.json", self._content)
+            write_csv(path / "study.csv", self.rows)
+            write_atomically(path / "study.png", self._repr_png_())
 
     def _repr_png_(self) -> bytes:
         from unghost.evaluation.plots import scatter_plot

@@ -9,8 +9,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from unghost._utils.claims import claim_folder
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost._utils.storage import Storage, write_atomically
+from unghost._utils.storage import write_atomically
 from unghost._utils.text import markdown_table, markdown_text
 from unghost.data.accounts import FILES as TABLE_FILES
 from unghost.data.accounts import Tabled, account
@@ -74,9 +75,10 @@ class Evaluation(Tabled):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write evaluation.json, table.md, rows.csv, maps.parquet and two plots per protocol.
 
-        `folder` may be any URL that fsspec or pyarrow can write.
+        `folder` may be any URL that fsspec or pyarrow can write. An earlier evaluation there is
+        replaced, unless one of its files was changed.
         """
-        with Storage(folder).staged() as path:
+        with claim_folder(folder, FILES, "ours") as path:
             self._write(path)
 
     def _write(self, path: Path) -> None:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from unghost._utils.claims import claim_folder
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import make_folder, write_atomically, write_json
+from unghost._utils.storage import write_atomically, write_json
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.osp import DEFAULT_ATOMS, SAME_TEXT_COSINE, Removed, TextSpace
 from unghost.attribution.plan import Scores, as_prompts, view_encoder
@@ -68,12 +69,13 @@ class GhostSources:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write sources.json, sources.npz and sources.png."""
-        path, arrays = make_folder(folder), io.BytesIO()
+        arrays = io.BytesIO()
         names = ("total", "sources", "remainder", "common")
         np.savez(arrays, **{name: getattr(self, name) for name in names})
-        write_json(path / "sources.json", self.to_dict())
-        write_atomically(path / "sources.npz", arrays.getvalue())
-        write_atomically(path / "sources.png", self._repr_png_())
+        with claim_folder(folder, FILES, "ours") as path:
+            write_json(path / "sources.json", self.to_dict())
+            write_atomically(path / "sources.npz", arrays.getvalue())
+            write_atomically(path / "sources.png", self._repr_png_())
 
     def _repr_png_(self) -> bytes:
         from unghost.evaluation.plots import signed_maps

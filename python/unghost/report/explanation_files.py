@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from unghost._utils.storage import free_paths, replacing, write_atomically, write_json
+from unghost._utils.claims import Writers, write_numbered
 from unghost.attribution.explanation import Explanation
 from unghost.attribution.figure import draw_png
 from unghost.attribution.settings import Settings
 
 FORMAT_VERSION = 1
-_SUFFIXES = {"figure": ".png", "arrays": ".npz", "json": ".json"}
 
 
 def figure_columns(settings: Settings) -> list[Settings]:
@@ -34,10 +33,10 @@ def write_explanation(
     columns: Sequence[Explanation], image_name: str, folder: Path
 ) -> dict[str, Any]:
     """Write the files under a name that is not yet taken, and return the JSON."""
-    paths = free_paths(folder, Path(image_name).stem, _SUFFIXES)
     result = columns[-1]
     presence: dict[str, Any] = {} if result.scores is None else {"presence": result.presence}
-    with replacing(paths["arrays"]) as partial, partial.open("wb") as stream:
+
+    def write_arrays(stream: BinaryIO) -> None:
         np.savez(
             stream,
             prompts=np.array(result.prompts),
@@ -47,13 +46,15 @@ def write_explanation(
             masks=result.masks.numpy(),
             **presence,
         )
-    write_atomically(paths["figure"], draw_png(columns))
+
+    files: Writers = {
+        "figure": (".png", lambda stream: stream.write(draw_png(columns))),
+        "arrays": (".npz", write_arrays),
+    }
     summary = {
         "format": "unghost-explanation",
         "format_version": FORMAT_VERSION,
         "image": image_name,
         **result.to_dict(),
-        "files": {kind: str(path) for kind, path in paths.items()},
     }
-    write_json(paths["json"], summary)
-    return summary
+    return write_numbered(folder, Path(image_name).stem, files, summary)

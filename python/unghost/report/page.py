@@ -12,10 +12,11 @@ import numpy as np
 from PIL import Image
 
 from unghost._utils import checks
+from unghost._utils.claims import UNSEALED, claim_file, is_sealed, seal
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost._utils.plotting import base64_text, finite, render
-from unghost._utils.storage import Location, Storage, is_url, make_folder, write_atomically
+from unghost._utils.storage import Location, Storage, is_url, write_atomically
 from unghost._utils.text import printable
 from unghost.report.readers import Overlay, ResultsReader, open_results
 from unghost.report.tally import COUNTS, ResultRow, Tally
@@ -31,7 +32,7 @@ _THUMBNAIL_BYTES = {512: 40_000, 384: 25_000, 256: 12_000, 192: 7_500, 144: 4_50
 _QUALITY = 65
 _RECORD_BYTES = 40  # the JSON around a map, a photo or an example
 _ROWS_AT_ONCE = 1024
-_SIGNATURE = b'<!doctype html>\n<html lang="en" data-generator="unghost report">'
+_FIRST_RELEASE = b'<!doctype html>\n<html lang="en" data-generator="unghost report">'
 _Galleries = dict[str, list[ResultRow]]
 
 
@@ -45,7 +46,8 @@ def write_report(
     storage = Storage(folder)
     results = open_results(storage, images)
     path = _destination(storage, results, out)
-    write_atomically(path, report_html(results, top).encode())
+    with claim_file(path, _is_report) as scratch:
+        write_atomically(scratch, seal(report_html(results, top).encode(), "report"))
     return path
 
 
@@ -53,22 +55,13 @@ def _destination(storage: Storage, results: ResultsReader, out: Location | None)
     if out is not None and is_url(out):
         raise UnghostError("--out is a URL: give a file on this machine.")
     if out is not None:
-        path = Path(out).expanduser()
-    else:
-        path = (
-            storage.folder / results.report_name if storage.folder else Path("unghost-report.html")
-        )
-    if os.path.lexists(path) and not _is_report(path):
-        raise UnghostError(f"{path} exists and is not a report: choose another file with --out.")
-    make_folder(path.parent)
-    return path
+        return Path(out).expanduser()
+    return storage.folder / results.report_name if storage.folder else Path("unghost-report.html")
 
 
 def _is_report(path: Path) -> bool:
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        return False
-    with path.open("rb") as stream:
-        return stream.read(len(_SIGNATURE)) == _SIGNATURE
+    with path.open("rb") as stream:  # those had no checksum
+        return stream.read(len(_FIRST_RELEASE)) == _FIRST_RELEASE or is_sealed(path, "report")
 
 
 def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> str:
@@ -111,6 +104,7 @@ def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> s
     folder = Path(__file__).parent
     return render(
         folder / "report.html.j2",
+        checksum=UNSEALED,
         title=f"{results.kind.capitalize()} report",
         model=printable(results.model),
         subject=printable(results.subject),

@@ -11,6 +11,7 @@ from typing import Unpack
 
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
+from unghost._utils.lock import exclusive
 from unghost._utils.loops import progress
 from unghost._utils.storage import Location, Storage, csv_bytes
 from unghost.attribution import presence
@@ -27,7 +28,6 @@ from unghost.dictionary.strangers import warn_of_strangers
 from unghost.models.base import ImageModel, portable
 from unghost.runs import manifest, shards
 from unghost.runs.folder import Run, is_run
-from unghost.runs.lock import exclusive
 from unghost.runs.resume import Remainder, Task, earlier_run, readable, sweep
 from unghost.runs.worker import Orders, Worker
 
