@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from support.tiny_datasets import write_coco
 from support.tiny_models import photo
 from unghost import UnghostError, UnghostWarning
 from unghost.data.datasets import Sample
-from unghost.evaluation import ablate, evaluate
+from unghost.evaluation import ablate, evaluate, leakage_study, tune
 from unghost.evaluation.protocols import Walk
+from unghost.evaluation.scorer import count_overlaps
 
 
 def drawn(dataset, protocols=("absent", "other-object"), **arguments):
@@ -118,3 +120,34 @@ def test_a_protocol_without_pairs_is_reported(explainer):
     assert {each["protocol"] for each in result.to_dict()["results"]} == {"absent", "nearest"}
     with pytest.raises(UnghostError, match="1 without a pair"):
         evaluate(explainer, dataset, protocols="absent", coverage=(0.5, 0.9))
+
+
+def test_an_empty_mask_is_neither_absent_nor_another_object():
+    pairs = drawn(one_image({"cat": 30, "dog": 1, "blank": 0}), negatives=10)
+    assert [pair[1::2] for pair in pairs] == [("absent", "ghost"), ("other-object", "dog")]
+
+
+def test_an_unknown_class_is_in_no_pair_and_is_counted_apart(explainer, coco):
+    samples = samples_of(coco)[:4]
+    checked = [replace(each, checked=frozenset({"bus", "sofa"})) for each in samples]
+    checked[0] = replace(checked[0], unknown=frozenset({"sofa"}))
+    absent = {(s.id, name) for s in checked for name in s.checked - s.present - s.unknown}
+    dataset, options = InMemory(checked, coco.classes), {"negatives": 9, "tiles": 1}
+    result = evaluate(explainer, dataset, **options)
+    for protocol in ("absent", "nearest"):
+        rows = select(result.rows(), protocol=protocol)
+        assert {(row["image"], row["negative"]) for row in rows} == absent
+    counts = {"present": 8, "absent": len(absent), "unknown": 4 * 5 - 8 - len(absent)}
+    assert result.to_dict()["labels"] == counts
+    assert f"and {counts['unknown']} unknown" in result.table()
+    study = leakage_study(explainer, dataset, scale="minmax", **options)
+    assert {(row["image"], row["negative"]) for row in study.rows} == absent
+    tuning = tune(explainer, dataset, limit=4, atom_counts=[1], cosine_limits=[0.9], **options)
+    assert tuning.to_dict()["labels"] == counts
+
+
+def test_segment_is_not_wrong_where_a_class_is_unknown():
+    labels, index = np.arange(100).reshape(10, 10) // 25, {"cat": 0, "dog": 1, "bus": 2, "cow": 3}
+    sample = one_image({"cat": 30}).load("only")
+    sample = replace(sample, checked=frozenset({"dog", "bus"}), unknown=frozenset({"bus"}))
+    assert count_overlaps(sample, labels, index).tolist() == [[0, 30, 25, 25], [1, 0, 25, 0]]

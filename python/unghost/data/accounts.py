@@ -16,6 +16,11 @@ def account(content: dict[str, Any]) -> Iterator[str]:
     """What became of the dataset's images."""
     counts = [f"{n} {kind.replace('_', ' ')}" for kind, n in content["images"].items() if n]
     yield f"Images: {', '.join(counts)}."
+    if (labels := content.get("labels", {})).get("unknown"):
+        yield (
+            "Classes in them: {present} present, {absent} absent, and {unknown} unknown, which "
+            "no figure counts."
+        ).format(**labels)
     if skipped := content["skipped"]:
         yield from ("", f"Skipped {len(skipped)}:", "")
         for each in skipped[:_MOST_SKIPPED_SHOWN]:

@@ -49,7 +49,9 @@ class Classes:
 
         ImageNet has two cranes, and the label "dog, grass" may or may not mean a dog.
         """
-        names = (name for label in labels for name in self._mentions.get(label, ()))
+        names = (
+            name for label in labels for name in self._mentions.get(label) or [_spelling(label)]
+        )
         return {other for name in names for other in self._short.get(name, ())}
 
     def absent(

@@ -3,8 +3,8 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from unghost._utils.loops import progress
 from unghost.data.datasets import Dataset, Sample, Skipped, open_dataset
 from unghost.data.images import digest
 from unghost.data.labels import readable
+from unghost.data.truth import Classes
 
 # `Evaluation.metric` means the first of them unless it is told another.
 PROTOCOLS = ("absent", "other-object", "nearest")
@@ -37,6 +38,7 @@ class Visit(Generic[T]):
     outcome: str  # a key of `Walk.counts`
     skipped: tuple[Skipped, ...]
     result: T | None = None
+    labels: Mapping[str, int] = field(default_factory=dict)  # as `Walk.labels`
 
 
 class Walk:
@@ -69,6 +71,8 @@ class Walk:
         self._limit = None if limit is None else checks.whole_number(limit, "limit")
         self._leave_out = leave_out
         self._prompts = {name: readable(name).casefold() for name in self.dataset.classes}
+        self._classes = Classes(self.dataset.classes)
+        self.labels = Counter(present=0, absent=0, unknown=0)  # of every class in every image read
         self.skipped = list(self.dataset.skipped)
         self.counts = Counter(used=0, unreadable=0, tuned_on=0, without_a_pair=0)
 
@@ -96,9 +100,14 @@ class Walk:
             return Visit(image_id, "unreadable", (Skipped(image_id, str(error)),))
         if self._leave_out and digest(sample.image) in self._leave_out:
             return Visit(image_id, "tuned_on", sample.skipped)
-        pairs = list(self._pairs(sample))
+        absent = self.absent(sample)
+        pairs = list(self._pairs(sample, absent))
         result = work(sample, pairs) if pairs or self.visits_unpaired else None
-        return Visit(image_id, "used" if pairs else "without_a_pair", sample.skipped, result)
+        labels = {"present": len(self.shown(sample)), "absent": len(absent)}
+        labels["unknown"] = len(self.dataset.classes) - sum(labels.values())
+        return Visit(
+            image_id, "used" if pairs else "without_a_pair", sample.skipped, result, labels
+        )
 
     def tally(self, visits: Iterable[Visit[T]]) -> Iterator[T]:
         """Count the visits, which come in `order()`, up to the limit, and yield their results."""
@@ -107,6 +116,7 @@ class Walk:
             for visit in visits:
                 self.skipped += visit.skipped
                 self.counts[visit.outcome] += 1
+                self.labels.update(visit.labels)
                 if visit.result is not None:
                     yield visit.result
                 advance(int(visit.outcome in limited or self._limit is None))
@@ -133,6 +143,7 @@ class Walk:
             "negatives": self.negatives,
             "coverage": self.coverage,
             "images": {"in_dataset": len(self.dataset), **self.counts},
+            "labels": dict(self.labels),
             "skipped": [vars(each) for each in self.skipped],
         }
 
@@ -144,17 +155,24 @@ class Walk:
             if 0 < share < 1 and self.coverage[0] <= share <= self.coverage[1]:
                 yield name
 
-    def absent(self, sample: Sample) -> list[str]:
-        # Two classes can share a prompt (crane, crane), and then neither is the other's negative.
-        seen = {self._prompts[name] for name in sample.present}
-        return [name for name, prompt in self._prompts.items() if prompt not in seen]
+    def shown(self, sample: Sample) -> list[str]:
+        """The present classes, but for an empty mask's, which may mean that there is none."""
+        masks = sample.masks
+        return sorted(name for name in sample.present if name not in masks or masks[name].any())
 
-    def _pairs(self, sample: Sample) -> Iterator[Pair]:
-        absent = self.absent(sample)
+    def absent(self, sample: Sample) -> list[str]:
+        return self._classes.absent(sample.present, sample.checked, sample.unknown)
+
+    def _overlap(self, first: str, second: str) -> bool:
+        """Two classes can share a prompt (crane, crane), or pixels (pets, cat)."""
+        below = self.dataset.descendants
+        nested = first in below.get(second, ()) or second in below.get(first, ())
+        return nested or self._prompts[first] == self._prompts[second]
+
+    def _pairs(self, sample: Sample, absent: list[str]) -> Iterator[Pair]:
+        shown = self.shown(sample)
         for positive in self.positives(sample):
-            others = sorted(
-                n for n in sample.present if self._prompts[n] != self._prompts[positive]
-            )
+            others = [name for name in shown if not self._overlap(name, positive)]
             for protocol in self.protocols:
                 pool = others if protocol == "other-object" else absent
                 count = min(self.negatives, len(pool))

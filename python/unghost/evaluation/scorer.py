@@ -146,13 +146,13 @@ def count_overlaps(sample: Sample, labels: np.ndarray, index: Mapping[str, int])
     counted = slice(None) if sample.ignore is None else ~sample.ignore.ravel()
     labels, pixels = labels.ravel()[counted], np.zeros((len(index), 3), np.int64)
     pixels[:, 1] = np.bincount(labels[labels != NONE], minlength=len(index))
-    for name in sample.present:
-        row = index[name]
-        if name in sample.masks:
-            inside = labels[sample.masks[name].ravel()[counted]]
-            pixels[row, ::2] = len(inside), np.count_nonzero(inside == row)
-        else:
-            pixels[row] = 0  # its annotation is malformed, so no pixel is known to be wrong
+    unchecked = () if sample.checked is None else index.keys() - sample.checked
+    # Where a class may be there but has no mask, no pixel is known to be wrong.
+    unmasked = {*sample.present, *sample.unknown, *unchecked} - sample.masks.keys()
+    pixels[[index[name] for name in unmasked if name in index]] = 0
+    for name, mask in sample.masks.items():
+        inside = labels[mask.ravel()[counted]]
+        pixels[index[name], ::2] = len(inside), np.count_nonzero(inside == index[name])
     rows = np.flatnonzero(pixels.any(1))
     return np.column_stack([rows, pixels[rows]])
 

@@ -20,6 +20,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import replacing
 from unghost.attribution.plan import Maps
 from unghost.data.datasets import Sample
+from unghost.data.images import digest
 from unghost.evaluation.metrics import PAIR
 from unghost.evaluation.protocols import Pair
 
@@ -104,6 +105,7 @@ SCHEMA = pa.schema(
         ("width", pa.int16()),
         ("grid", pa.binary()),
         ("rival", pa.string()),
+        ("digest", pa.string()),
     ]
 )
 _GROUP_BYTES = 2**20  # a reader who wants one map reads its whole row group
@@ -118,7 +120,7 @@ def map_rows(
     **labels: str,
 ) -> Iterator[MapRow]:
     """`grids` are those of `maps`, named and scaled."""
-    scores = maps.scores
+    scores, photo = maps.scores, digest(sample.image)
     for i, (name, grid) in enumerate(grids.items()):
         rival = int(scores.rival[0, i]) if scores else -1
         yield {
@@ -133,6 +135,7 @@ def map_rows(
             "height": grid.shape[0],
             "width": grid.shape[1],
             "grid": grid.numpy().astype("<f2").tobytes(),
+            "digest": photo,
         }
 
 

@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 
 from support.tiny_datasets import CLASSES, write_coco
 from unghost import UnghostError
-from unghost.data.datasets.coco import decode_mask
+from unghost.data.datasets.shapes import decode_mask
 
 REAL = Path(__file__).parents[4] / "shared" / "data" / "coco-dev"
 POLYGON = [[1, 2, 6, 2, 6, 5, 1, 5]]
@@ -101,9 +101,7 @@ def test_stray_records_are_named(write, opened):
     ("change", "message"),
     [
         ({"file_name": "gone.png"}, "gone.png' does not exist"),
-        ({"file_name": "../images/b.png"}, "points outside"),
-        ({"file_name": "/b.png"}, "points outside"),
-        ({"file_name": "C:\\b.png"}, "points outside"),
+        ({"file_name": "../images/c.png"}, "c.png' is a path of another folder"),
         ({"width": 8, "height": 12}, "b.png' is 12 x 8, but .* 8 x 12"),
         ({"width": 10**9}, "b.png' is 12 x 8"),
         ({"width": -1}, "no whole width"),

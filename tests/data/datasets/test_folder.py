@@ -113,3 +113,22 @@ def test_indexed_masks(tmp_path, save, opened, box, check, classes):
     assert dataset.classes == ("cat", "hot dog")
     check(sample, {"cat": np.rot90(cat | kitten, -1), "hot dog": np.rot90(food, -1)})
     np.testing.assert_array_equal(sample.ignore, np.rot90(edge, -1))
+
+
+@pytest.mark.parametrize("stray", ["A.png", "a_mask.png", "a.jpg.png", "a.npy"])
+def test_a_mask_that_could_not_be_used_leaves_its_class_unknown(tmp_path, save, opened, stray):
+    for name in ("images/a.jpg", "images/ab.jpg", "masks/cat/a.png", "masks/dog/ab.png"):
+        save(tmp_path / name)
+    (tmp_path / "masks/dog" / stray).touch()
+    (tmp_path / "masks/cat/abc.png").touch()
+    dataset = opened(tmp_path)
+    assert [dataset.load(id).unknown for id in dataset.ids] == [{"dog"}, set()]
+
+
+def test_void_is_no_class(tmp_path, save, opened, box):
+    save(tmp_path / "images/a.jpg")
+    save(tmp_path / "masks/a.png", (box(1, 2, 5, 3) + 255 * box(0, 7, 9, 1)).astype(np.uint8))
+    (tmp_path / "classes.txt").write_text("1 cat\n255 void")
+    dataset = opened(tmp_path)
+    assert dataset.classes == ("cat",)
+    np.testing.assert_array_equal(dataset.load("a.jpg").ignore, box(0, 7, 9, 1))

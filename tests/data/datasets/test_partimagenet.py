@@ -66,3 +66,8 @@ def test_wordnet_names_an_object_that_the_table_does_not(root, opened, monkeypat
     with pytest.warns(UnghostWarning, match="category_name.json"):
         dataset = opened(root / "json/n02326432.json", images=root.parent / "imagenet")
     assert (len(dataset), dataset.classes[0]) == (2, "jackrabbit head")
+
+
+def test_only_the_objects_own_parts_were_looked_for(root, opened):
+    dataset = opened(root, images=root.parent / "imagenet")
+    assert dataset.load("n02326432/n02326432_1.JPEG").checked == {"hare hind leg"}

@@ -51,3 +51,14 @@ def test_a_wrong_mask_is_named(root, opened, save, pixels, message):
     save(root / "SegmentationClass/2007_000033.png", pixels)
     with pytest.raises(UnghostError, match=message):
         opened(root).load("2007_000033")
+
+
+def test_a_difficult_object_is_void_but_not_absent(root, opened):
+    (listed := root / "Annotations/2007_000033.xml").parent.mkdir()
+    objects = "<object><name>pottedplant</name><difficult>1</difficult></object>"
+    listed.write_text(f"<annotation><owner><name>cat</name></owner>{objects}</annotation>")
+    sample = opened(root).load("2007_000033")
+    assert (sample.present - sample.masks.keys(), sample.checked) == ({"potted plant"}, None)
+    listed.write_text(f"<annotation>{objects}")
+    sample = opened(root).load("2007_000033")
+    assert (len(sample.masks), sample.checked, sample.skipped[0].item) == (2, set(), listed.name)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from types import MappingProxyType
 from typing import TypeVar
 
 import numpy as np
@@ -31,12 +32,16 @@ class Sample:
     id: str
     image: Image.Image
     masks: Mapping[str, np.ndarray]
-    """The union of each class's instances. A class with a malformed annotation has none."""
+    """The union of each class's instances. A class has none if that would be incomplete."""
     present: frozenset[str]
     """Every class with any annotation, even a malformed or empty one: none of these is absent."""
     ignore: np.ndarray | None = None
     """Pixels to leave out of metrics."""
     skipped: tuple[Skipped, ...] = ()
+    checked: frozenset[str] | None = None
+    """The only classes that are known to be absent. None if every class was looked for."""
+    unknown: frozenset[str] = frozenset()
+    """Classes that may be in the image, though they have no annotation."""
 
 
 class Dataset(ABC):
@@ -51,6 +56,8 @@ class Dataset(ABC):
     """Problems found on opening that belong to none of `ids`."""
     distractors: Mapping[str, tuple[str, ...]] | None = None
     """The dataset's own dictionary for each class, if it has one."""
+    descendants: Mapping[str, frozenset[str]] = MappingProxyType({})
+    """For a class that is a parent, the classes whose pixels are its own too."""
     origin: Mapping[str, str | None] | None = None  # what `open_dataset` needs to open it again
 
     @abstractmethod
@@ -83,12 +90,20 @@ def inside(folder: Path, file_name: str) -> Path:
     return Path(on_disk(folder, file_name))
 
 
-def folder_holding(names: tuple[str, ...], places: list[Path]) -> Path:
+def folder_holding(names: Sequence[str], places: list[Path], *, given: bool) -> Path:
     """Return the first of the places that holds any of the files."""
     for place in places:
         if not names or any(os.path.isfile(on_disk(place, name)) for name in names):
             return place
-    raise UnghostError(
-        f"None of the images, such as {describe(names[0])}, is in "
-        f"{' or '.join(map(describe, dict.fromkeys(places)))}; pass the folder of the images."
+    raise no_images(names, places, given)
+
+
+def no_images(names: Sequence[str], places: list[Path], given: bool) -> UnghostError:
+    """`given`: the user named the places."""
+    shown = " or ".join(map(describe, dict.fromkeys(places[:1] if given else places)))
+    remedy = "pass the folder of the images"
+    if given:
+        remedy = "make the listed names relative to that folder, or give the one that they start in"
+    return UnghostError(
+        f"None of the images, such as {describe(names[0])}, is in {shown}; {remedy}."
     )

@@ -1,38 +1,32 @@
-"""COCO instances: where the files are, their index by image, and their masks."""
+"""COCO and LVIS instances: where the files are, and what they say of each image."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from unghost._utils.errors import UnghostError
-from unghost.data.datasets.base import (
-    Dataset,
-    Sample,
-    Skipped,
-    folder_holding,
-    inside,
-    is_background,
-    look_up,
-)
+from unghost._utils.storage import is_url
+from unghost.data.datasets.base import Dataset, Sample, Skipped, inside, is_background, look_up
 from unghost.data.datasets.masks import Instance, UprightImage
-from unghost.data.files import describe
+from unghost.data.datasets.parents import descendants
+from unghost.data.datasets.places import ImageFolder, find_images
+from unghost.data.datasets.shapes import decode_mask
+from unghost.data.files import describe, warn
 from unghost.data.text import parse_json, read_text
 
-UNKNOWN_CATEGORY = "its category_id is not among the categories"
+UNKNOWN_CATEGORY = "its category_id is not among the categories, so no class is known to be absent"
 _LISTS = ("images", "annotations", "categories")
-# pycocotools takes about 80 bytes for each pixel of a polygon's outline.
-_MAX_OUTLINE = 2_000_000
+_NEGATIVES, _PARTIAL = "neg_category_ids", "not_exhaustive_category_ids"  # LVIS's
 
 
 class Coco(Dataset):
-    """An image's id is its ``file_name``."""
+    """An image's id is its ``file_name``, or else the end of its ``coco_url``."""
 
     def __init__(self, path: Path, images: Path | None = None, split: str | None = None) -> None:
         if path.is_file() and split is not None:
@@ -46,7 +40,9 @@ class Coco(Dataset):
         self.classes = self._instances.classes
         self.ids = tuple(self._instances.entries)
         self.skipped = tuple(self._instances.skipped)
-        self._images = image_folder(file, self.ids, images)
+        self.descendants = self._instances.descendants
+        self._images = image_folder(self._instances, images)
+        self._instances.warn_if_mostly_empty()
 
     @staticmethod
     def matches(path: Path) -> bool:
@@ -56,13 +52,15 @@ class Coco(Dataset):
         return self._instances.load(id, self._images)
 
 
-def image_folder(file: Path, names: tuple[str, ...], images: Path | None) -> Path:
+def image_folder(instances: "Instances", images: Path | None) -> ImageFolder:
     """Find the folder that holds a COCO file's images: at `images`, or in the usual places."""
-    root = _root_of(file)
+    root = _root_of(file := instances.path)
     # test-dev2017 is a part of test2017, and has no folder of its own.
     part = re.sub("^(image_info|captions|person_keypoints)_|-dev(?=20)", "", _split_of(file))
     places = [root / part, root / "images" / part, root / "images", root]
-    return folder_holding(names, [images, images / part] if images else places)
+    places = [images, images / part] if images else places
+    urls = {name: entry.url for name, entry in instances.entries.items()}
+    return find_images(urls, places, file, given=images is not None)
 
 
 def _root_of(file: Path) -> Path:
@@ -70,7 +68,7 @@ def _root_of(file: Path) -> Path:
 
 
 def _split_of(file: Path) -> str:
-    return file.stem.removeprefix("instances_")
+    return re.sub(r"^(instances|lvis_v[\d.]+)_", "", file.stem)
 
 
 def annotation_files(folder: Path) -> list[Path]:
@@ -96,12 +94,23 @@ def _choose(folder: Path, split: str | None) -> Path:
     )
 
 
-@dataclass
+@dataclass(slots=True)
 class _CocoImage:
     """One image's record. An annotation is its name, its class if known, and its mask as JSON."""
 
     size: tuple[Any, Any]
+    url: str | None
+    negatives: tuple[str, ...] = ()
+    partial: tuple[str, ...] = ()  # classes of which only some instances are annotated
     annotations: list[tuple[str, str | None, str]] = field(default_factory=list)
+
+
+class Known(NamedTuple):
+    """The fields of these names in a `Sample`, sorted."""
+
+    present: tuple[str, ...]
+    checked: tuple[str, ...] | None
+    unknown: tuple[str, ...]
 
 
 class Instances:
@@ -124,10 +133,24 @@ class Instances:
             for key in _LISTS
         )
         names = self._index_categories(categories)
-        self.classes = tuple(
-            name for name in dict.fromkeys(names.values()) if not is_background(name)
+        by_id = self._index_images(images, names)
+        used = {names.get(_key(record.get("category_id"))) for record in annotations}
+        under = descendants(
+            (names[key], record.get("supercategory"))
+            for record in categories
+            if (key := _key(record.get("id"))) in names
         )
-        by_id = self._index_images(images)
+        # A parent that was never annotated only groups the classes, as in Roboflow's exports.
+        self.classes = tuple(
+            name
+            for name in dict.fromkeys(names.values())
+            if not is_background(name) and (name in used or name not in under)
+        )
+        self._classes = frozenset(self.classes)
+        self.descendants = {n: under[n] & self._classes for n in self.classes if n in under}
+        self._federated = any(_NEGATIVES in record for record in images)
+        # Image-info and caption files do not say what is there.
+        self.labelled = self._federated or any("category_id" in record for record in annotations)
         for number, record in enumerate(annotations, 1):
             item = self._item("annotation", record, number)
             name = names.get(_key(record.get("category_id")))
@@ -140,11 +163,37 @@ class Instances:
                 shape = json.dumps(shape, separators=(",", ":"))
                 entry.annotations.append((item, name, shape))
 
-    def load(self, file_name: str, folder: Path, rename: Mapping[str, str] | None = None) -> Sample:
+    def known(self, file_name: str) -> Known:
+        entry = self.entries[file_name]
+        annotated = {name for _, name, _ in entry.annotations}
+        present = self._classes & {*annotated, *entry.partial}
+        # An image with a cat is not free of pets, and its "pet" may be a cat.
+        related = {parent for parent, below in self.descendants.items() if below & present}
+        related.update(*(self.descendants.get(name, ()) for name in present))
+        checked: tuple[str, ...] | None = None
+        if self._federated:
+            checked = tuple(sorted(self._classes.intersection(entry.negatives) - present))
+        elif None in annotated or not self.labelled:
+            checked = ()
+        return Known(tuple(sorted(present)), checked, tuple(sorted(related - present)))
+
+    def warn_if_mostly_empty(self) -> None:
+        """COCO lists a background photo just as an export lists one that awaits its labels."""
+        empty = sum(not entry.annotations for entry in self.entries.values())
+        if self.labelled and not self._federated and 2 * empty > len(self.entries):
+            warn(
+                f"{describe(self.path)}: {empty:,} of {len(self.entries):,} images have no "
+                "annotation, which says that no class is in them; if they are not labelled yet, "
+                "take them out of the file."
+            )
+
+    def load(
+        self, file_name: str, folder: ImageFolder, rename: Mapping[str, str] | None = None
+    ) -> Sample:
         """Read one image. `rename` gives each of the file's classes another name."""
         entry = look_up(file_name, self.entries, describe(self.path))
         source = f"its record in {describe(self.path)}"
-        photo = UprightImage.open(inside(folder, file_name))
+        photo = UprightImage.open(inside(folder.path, folder.file(file_name)))
         if entry.size == (None, None) and photo.turn is None:
             width, height = photo.image.size
         elif all(_key(side).isdecimal() for side in entry.size):
@@ -161,11 +210,30 @@ class Instances:
                 raise UnghostError(UNKNOWN_CATEGORY)
             return decode_mask(json.loads(shape), height, width)
 
-        instances: list[Instance] = []
-        for item, name, shape in entry.annotations:
-            label = rename[name] if rename and name else name or ""
-            instances.append((label, f"{item} ({file_name})", source, partial(read, name, shape)))
-        return photo.sample(file_name, instances)
+        instances: list[Instance] = [
+            (name or "", f"{item} ({file_name})", source, partial(read, name, shape))
+            for item, name, shape in entry.annotations
+        ]
+        sample, (present, checked, unknown) = (
+            photo.sample(file_name, instances),
+            self.known(file_name),
+        )
+        complete = {name: mask for name, mask in sample.masks.items() if name not in entry.partial}
+        masks = {}
+        for name, mask in complete.items():
+            if (below := self.descendants.get(name, frozenset()) & {*present}) <= complete.keys():
+                masks[name] = np.logical_or.reduce([mask, *(complete[each] for each in below)])
+
+        def called(name: str) -> str:
+            return rename[name] if rename else name
+
+        return replace(
+            sample,
+            masks={called(name): mask for name, mask in masks.items()},
+            present=frozenset(map(called, present)),
+            checked=None if checked is None else frozenset(map(called, checked)),
+            unknown=frozenset(map(called, unknown)),
+        )
 
     def _index_categories(self, records: list[dict[str, Any]]) -> dict[str, str]:
         names: dict[str, str] = {}
@@ -181,7 +249,9 @@ class Instances:
                 )
         return names
 
-    def _index_images(self, records: list[dict[str, Any]]) -> dict[str, _CocoImage]:
+    def _index_images(
+        self, records: list[dict[str, Any]], names: Mapping[str, str]
+    ) -> dict[str, _CocoImage]:
         file_names: dict[str, set[str]] = {}
         for record in records:
             file_names.setdefault(_key(record.get("id")), set()).add(_file_name(record))
@@ -192,14 +262,15 @@ class Instances:
                 reason = "it lacks an id or a file_name"
             elif len(file_names[key]) > 1:
                 reason = "another image has its id, so their annotations cannot be told apart"
-            elif name in self.entries:
-                # Dropping these annotations would make their classes look absent.
-                by_id[key] = self.entries[name]
-                reason = "its file is listed already; its annotations go to the first record"
             else:
-                entry = _CocoImage((record.get("width"), record.get("height")))
-                by_id[key] = self.entries[name] = entry
-                continue
+                # Dropping a repeat's annotations would make their classes look absent.
+                new = _CocoImage((record.get("width"), record.get("height")), _coco_url(record))
+                by_id[key] = entry = self.entries.setdefault(name, new)
+                entry.negatives += _named(record.get(_NEGATIVES), names)
+                entry.partial += _named(record.get(_PARTIAL), names)
+                if entry is new:
+                    continue
+                reason = "its file is listed already; its annotations go to the first record"
             item = self._item("image", record, number) + (f" ({name})" if name else "")
             self.skipped.append(Skipped(item, reason))
         return by_id
@@ -222,72 +293,18 @@ def _key(value: Any) -> str:
 
 def _file_name(record: dict[str, Any]) -> str:
     name = record.get("file_name")
-    return name.replace("\\", "/").removeprefix("./") if isinstance(name, str) else ""
+    if isinstance(name, str) and name:
+        return name.replace("\\", "/").removeprefix("./")
+    return "/".join((_coco_url(record) or "").split("/")[-2:])
 
 
-def decode_mask(segmentation: Any, height: int, width: int) -> np.ndarray:
-    """Return a bool [height, width] mask, or raise with what is wrong with the annotation.
-
-    pycocotools trusts its input: bad counts overrun its buffers and a far-off point exhausts
-    memory. So it sees only polygons that were checked, and run lengths are expanded here.
-    """
-    if isinstance(segmentation, dict):
-        return _from_runs(segmentation, height, width)
-    if not isinstance(segmentation, list) or not segmentation:
-        raise UnghostError("it has no polygons or run lengths")
-    polygons = [_checked(polygon, height, width) for polygon in segmentation]
-    merged = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
-    return _from_runs(merged, height, width)
+def _coco_url(record: dict[str, Any]) -> str | None:
+    """LVIS mixes COCO's splits, and only the URL has an image's folder. It is never fetched."""
+    url = record.get("coco_url")
+    needed = _NEGATIVES in record or not record.get("file_name")
+    return url if needed and isinstance(url, str) and is_url(url) else None
 
 
-def _checked(polygon: Any, height: int, width: int) -> list[float]:
-    if not isinstance(polygon, list) or not set(map(type, polygon)) <= {int, float}:
-        raise UnghostError("a polygon is not a list of numbers, as in [[x1, y1, x2, y2, ...]]")
-    if len(polygon) < 6 or len(polygon) % 2:
-        raise UnghostError(f"a polygon has {len(polygon)} numbers, not 3 or more x, y pairs")
-    reach = max(height, width)
-    if not all(-reach <= value <= 2 * reach for value in polygon):
-        raise UnghostError("a polygon has a point that is not a number or is far off the image")
-    points = np.array(polygon, float).reshape(-1, 2)
-    if np.abs(points - np.roll(points, 1, axis=0)).max(axis=1).sum() > _MAX_OUTLINE:
-        raise UnghostError(f"a polygon's outline is over {_MAX_OUTLINE:,} pixels long")
-    return polygon
-
-
-def _from_runs(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
-    if rle.get("size") != [height, width]:
-        raise UnghostError(
-            f"its run lengths have size {rle.get('size')!r:.40}, not [{height}, {width}]"
-        )
-    counts = rle.get("counts")
-    if isinstance(counts, str | bytes):
-        counts = _uncompress(counts.encode(errors="replace") if isinstance(counts, str) else counts)
-    if not isinstance(counts, list) or not all(
-        type(count) in (int, float) and count >= 0 and count % 1 == 0 for count in counts
-    ):
-        raise UnghostError("its run lengths are not whole numbers of 0 or more")
-    if max(counts, default=0) > height * width or sum(counts) != height * width:
-        raise UnghostError(f"its run lengths do not add up to {width} x {height} pixels")
-    # Runs go down the columns, and start with background.
-    values = np.arange(len(counts)) % 2 == 1
-    return np.repeat(values, np.array(counts, np.int64)).reshape(width, height).T
-
-
-def _uncompress(text: bytes) -> list[int]:
-    """Read signed numbers of five bits a character. From the fourth on, they are differences."""
-    counts: list[int] = []
-    value = shift = 0
-    for character in text:
-        bits = character - 48
-        if not 0 <= bits < 64 or shift > 35:
-            raise UnghostError("its compressed run lengths are damaged")
-        value |= (bits & 31) << shift
-        shift += 5
-        if not bits & 32:
-            if bits & 16:
-                value -= 1 << shift
-            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
-            value = shift = 0
-    if shift:
-        raise UnghostError("its compressed run lengths are cut short")
-    return counts
+def _named(ids: Any, names: Mapping[str, str]) -> tuple[str, ...]:
+    keys = map(_key, ids if isinstance(ids, list) else ())
+    return tuple(names[key] for key in keys if key in names)

@@ -1,6 +1,9 @@
 """A plain folder of images/ and masks/."""
 
+import re
 import unicodedata
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +48,8 @@ class Folder(Dataset):
                 labels.setdefault(matched[name][0], []).append((matched[name][1], file))
             else:
                 skipped.append(Skipped(f"masks/{name}", f"no image fits it as {layout}"))
+        strays = (s.item.removeprefix("masks/") for s in skipped if s.item.startswith("masks/"))
+        self._unknown = _possible_classes(strays, layout)
         self._labels: dict[str, list[tuple[str, Path]]] = {}
         for id in self._images:
             stem = _stem(id)
@@ -80,11 +85,23 @@ class Folder(Dataset):
             for name, file in labels
             if not is_background(name)
         ]
-        return UprightImage.open(self._images[id]).sample(id, instances)
+        sample = UprightImage.open(self._images[id]).sample(id, instances)
+        unknown = frozenset(self._unknown.get(_stem(id).casefold(), ()))
+        return replace(sample, unknown=unknown - sample.present)
 
 
 def _stem(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _possible_classes(strays: Iterable[str], layout: str) -> dict[str, set[str]]:
+    """By stem, the classes of unused files that start as it does: 1.npy, 1_b.png, 1.jpg.png."""
+    found: dict[str, set[str]] = {}
+    for stray in strays:
+        stem, name = _LAYOUTS[layout](_stem(stray) or stray)
+        for end in re.finditer(r"[\W_]|$", stem):
+            found.setdefault(stem[: end.start()].casefold(), set()).add(name)
+    return found
 
 
 def _pictures(folder: Path, prefix: str, skipped: list[Skipped]) -> dict[str, Path]:

@@ -15,6 +15,7 @@ from unghost.data.images import check_size, decoding, load_image, upright_turn
 from unghost.data.text import read_text
 
 _IGNORED = 255
+_IGNORED_NAMES = re.compile(r"_*(void|ignored?|unlabell?ed)_*", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\d{1,5})(?:\s*[,;:=]\s*|[.)]?\s+)(\S.*)")
 _COMMENT = re.compile(r"^\s*#.*|\s#\s.*")
 _SIDEWAYS = [Image.Transpose[n] for n in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")]
@@ -169,6 +170,8 @@ def read_class_list(path: Path) -> dict[int, str]:
         raise UnghostError(
             f"{source} starts at 1 with background; number it as the masks do, from 0."
         )
+    if len(names) > 1 and _IGNORED_NAMES.fullmatch(names.get(_IGNORED, "")):
+        del names[_IGNORED]
     return names
 
 

@@ -1,11 +1,13 @@
 """PartImageNet++: one COCO-style file of parts for each ImageNet class."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, look_up
 from unghost.data.datasets.coco import Instances, read_json
+from unghost.data.datasets.places import ImageFolder
 from unghost.data.files import describe, warn
 from unghost.data.labels import readable
 from unghost.data.wordnet import NOUN_ID
@@ -56,7 +58,7 @@ class PartImageNet(Dataset):
         self.ids = tuple(self._sources)
         self.skipped = tuple(skipped)
         places = [images, images / "train"] if images else [root / "train", root / "images", root]
-        self._images = folder_holding(self.ids, places)
+        self._images = ImageFolder(folder_holding(self.ids, places, given=images is not None))
 
     @staticmethod
     def matches(path: Path) -> bool:
@@ -66,7 +68,10 @@ class PartImageNet(Dataset):
         file, instances = look_up(id, self._sources, self.name), self._current
         if instances is None or instances.path != file:
             instances = self._current = Instances(file)
-        return instances.load(id, self._images, self._names[file])
+        sample = instances.load(id, self._images, self._names[file])
+        # Only the parts of the image's own object were looked for.
+        own = frozenset(self._names[file].values()) - sample.present
+        return replace(sample, checked=own) if sample.checked is None else sample
 
 
 def _files(path: Path) -> list[Path]:

@@ -1,7 +1,9 @@
 """Pascal VOC's class segmentation."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, inside, look_up
@@ -46,7 +48,9 @@ class Voc(Dataset):
         )
         self._files = {id: f"{id}.jpg" for id in counts}
         self._masks = root / "SegmentationClass"
-        self._images = folder_holding(tuple(self._files.values()), [images or root / "JPEGImages"])
+        self._objects = root / "Annotations"
+        places = [images or root / "JPEGImages"]
+        self._images = folder_holding([*self._files.values()], places, given=images is not None)
 
     @staticmethod
     def matches(path: Path) -> bool:
@@ -55,7 +59,18 @@ class Voc(Dataset):
     def load(self, id: str) -> Sample:
         image = inside(self._images, look_up(id, self._files, self.name))
         mask = inside(self._masks, f"{id}.png")
-        return indexed_sample(id, image, mask, dict(enumerate(_CLASSES, 1)))
+        sample = indexed_sample(id, image, mask, dict(enumerate(_CLASSES, 1)))
+        if not (listed := inside(self._objects, f"{id}.xml")).is_file():
+            return sample
+        # A difficult object is void in the mask, and only this list has its class.
+        try:
+            objects = ElementTree.parse(listed).iterfind("object/name")
+        except (ElementTree.ParseError, OSError, LookupError, ValueError) as error:
+            reason = f"it cannot be read ({error}), so no class is known to be absent"
+            return replace(sample, checked=frozenset(), skipped=(Skipped(listed.name, reason),))
+        names = {"".join((each.text or "").split()) for each in objects}
+        boxed = {name for name in _CLASSES if name.replace(" ", "") in names}
+        return replace(sample, present=sample.present | boxed)
 
 
 def _roots(path: Path) -> list[Path]:

@@ -116,7 +116,9 @@ def _by_largest_mask(dataset: Dataset, least_share: float) -> Labelled:
     def load(id: str) -> tuple[Image.Image, str | None]:
         sample = dataset.load(id)
         shares = {name: float(mask.mean()) for name, mask in sorted(sample.masks.items())}
-        large = (name for name, share in shares.items() if share > 0 and share >= least_share)
+        # A class without a mask may be the largest, unless another has most of the image.
+        least = max(least_share, 0.5 * bool(sample.present - shares.keys()))
+        large = (name for name, share in shares.items() if share > 0 and share >= least)
         return sample.image, max(large, key=shares.__getitem__, default=None)
 
     return Labelled(dataset.name, dataset.classes, dataset.ids, list(dataset.skipped), load)

@@ -15,10 +15,10 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data import tables
 from unghost.data.datasets.base import Skipped
-from unghost.data.datasets.coco import UNKNOWN_CATEGORY, Instances, image_folder
 from unghost.data.files import describe, open_file, suffix_of, warn
 from unghost.data.images import image_suffixes
 from unghost.data.labels import check_prompt
+from unghost.data.sources.coco import is_coco, open_coco
 from unghost.data.sources.items import Item, Source, distinct_labels, escaped, tidy
 from unghost.data.tables import Record
 from unghost.data.text import filled_lines, parse_json, read_text, visible, without_comments
@@ -56,9 +56,9 @@ def open_manifest(path: str, image_root: str | None) -> Source:
         # JSON and JSONL are often saved under each other's suffix.
         elif _RECORD_A_LINE.match(text) if suffix == ".json" else not _WHOLE_DOCUMENT.match(text):
             records = tables.json_line_records(text, _ROLES, shown)
-        elif _is_coco(document := parse_json(text, shown)):
+        elif is_coco(document := parse_json(text, shown)):
             del text
-            return _open_coco(Path(os.path.abspath(path)), document, image_root)
+            return open_coco(Path(os.path.abspath(path)), document, image_root)
         else:
             is_record = isinstance(document, dict) and any(
                 _names_images(key) and isinstance(value, str) for key, value in document.items()
@@ -183,32 +183,3 @@ def _cleaned(values: Iterable[Any]) -> tuple[str, ...]:
             words.append(unicodedata.normalize("NFC", escaped(word)))
             check_prompt(words[-1])
     return tuple(dict.fromkeys(words))
-
-
-def _is_coco(document: Any) -> bool:
-    if not (isinstance(document, dict) and isinstance(document.get("images"), list)):
-        return False
-    if "annotations" in document or "categories" in document:
-        return True
-    records = (record for record in document["images"][:1] if isinstance(record, dict))
-    return any({"id", "file_name", "width", "height"} <= record.keys() for record in records)
-
-
-def _open_coco(path: Path, document: dict[str, Any], image_root: str | None) -> Source:
-    annotations = document.get("annotations") or []
-    # Image-info and caption files do not say what is absent.
-    labelled = not isinstance(annotations, list) or any(
-        isinstance(record, dict) and "category_id" in record for record in annotations
-    )
-    if not labelled:
-        document = {**document, "annotations": [], "categories": document.get("categories") or []}
-    instances = Instances(path, document, masks=False)
-    skipped = [Skipped(escaped(s.item), s.reason) for s in instances.skipped]
-    items = []
-    for file, entry in instances.entries.items():
-        unknown = (f"{item} ({file})" for item, name, _ in entry.annotations if name is None)
-        skipped += (Skipped(escaped(item), UNKNOWN_CATEGORY) for item in unknown)
-        labels = sorted({escaped(name) for _, name, _ in entry.annotations if name is not None})
-        items.append(Item(escaped(file), file, labels=tuple(labels) if labelled else None))
-    root = image_folder(path, tuple(instances.entries), Path(image_root) if image_root else None)
-    return Source(str(root), items, tuple(map(escaped, instances.classes)), skipped)
