@@ -24,6 +24,7 @@ from support.tiny_datasets import CLASSES, write_coco
 from support.tiny_models import photo
 from unghost import OSP, Explainer, UnghostError, UnghostWarning, concepts, evaluation, ops
 from unghost.concepts import prompts
+from unghost.data.labels import class_names
 from unghost.models import hub
 from unghost.models.vit.tower import ForwardPass
 from unghost.report.page import write_report
@@ -261,7 +262,8 @@ def test_jobs_read_class_names_as_prompts(maps, explainer, coco):
 
 
 def test_daam_and_concepts_read_class_names_as_prompts(daam):
-    spelt, read = (daam.explain(photo(), names, osp=False).grids for names in (SPELT, READ))
+    classes = class_names(SPELT)
+    spelt, read = (daam.explain(photo(), names, osp=False).grids for names in (classes, READ))
     torch.testing.assert_close(spelt, read)
     model = ScriptedLVLM(names=READ[1:])
     images = [scene(number, name) for number, name in enumerate(("cat", "dog", "bus"))]

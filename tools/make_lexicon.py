@@ -1,4 +1,4 @@
-"""Writes python/unghost/dictionary/lexicon.tsv from WordNet 3.0 and lexicon_corrections.tsv.
+"""Writes python/unghost/data/lexicon.tsv from WordNet 3.0 and lexicon_corrections.tsv.
 
 python tools/make_lexicon.py      # needs the `wordnet` extra, and WordNet's files
 """
@@ -9,12 +9,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from unghost.data.lexicon import spelling
 from unghost.data.wordnet import open_wordnet
-from unghost.dictionary.lexicon import spelling
 from unghost.dictionary.wordnet import likeliest_sense
 
 CORRECTIONS = Path(__file__).with_name("lexicon_corrections.tsv")
-TABLE = Path(__file__).parents[1] / "python/unghost/dictionary/lexicon.tsv"
+TABLE = Path(__file__).parents[1] / "python/unghost/data/lexicon.tsv"
 VISIBLE = {"animal", "artifact", "body", "food", "object", "person", "plant"}
 SIGNS = ("sign.n.02", "visual_signal.n.01")  # which WordNet files under communication
 TAXA = ("taxonomic_group.n.01",)  # a genus or a family is not a thing to be seen

@@ -289,12 +289,6 @@ def test_explain_many_is_lazy_and_keeps_what_precedes_a_bad_image(explainer, tmp
         explainer.explain_many("photo.png", PROMPTS)
 
 
-def test_dataset_spellings_become_readable_prompts(explainer):
-    spelt = explainer.explain(photo(), ["tench, Tinca tinca", "traffic_light", "n01440764"])
-    close(spelt.grids, explainer.explain(photo(), ["tench", "traffic light", "tench"]).grids)
-    assert spelt.prompts[1] == "traffic_light"
-
-
 @pytest.mark.parametrize("kind", MAIN_KINDS[:3])
 def test_a_long_prompt_warns_of_the_cut_every_time(tiny, kind):
     for _ in range(2):
@@ -329,7 +323,7 @@ def test_a_dictionary_per_prompt(explainer):
     ("osp", "message", "stop"),
     [
         (OSP(["dog"], max_cosine=0.001), "filtered out every distractor", "filtered"),
-        (OSP(["dog", "cat"], max_cosine=None), "nothing of the prompt would be left", "vanished"),
+        (OSP(["dog", "cat"], max_cosine=None), "one of its own distractors", "vanished"),
     ],
 )
 def test_osp_that_does_nothing_says_so(explainer, osp, message, stop):

@@ -1,7 +1,9 @@
+import pickle
+
 import pytest
 
 from unghost._utils.errors import UnghostError
-from unghost.data.labels import readable
+from unghost.data.labels import class_names, prompt_text, readable
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,7 @@ from unghost.data.labels import readable
 def test_dataset_spellings(label, prompt):
     assert readable(label) == prompt
     assert readable(prompt) == prompt
+    assert [prompt_text(name) for name in class_names([label])] == [prompt]
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,11 @@ def test_dataset_spellings(label, prompt):
         "red car, blue car",
         "dog, Christmas tree",
         "car, carpet",
+        "dog, grass",
+        "dog, hound",
+        "woman, Indian sari",
+        "bird, Canada goose",
+        "red car, blue car, green car",
         "Paris, France",
         "1,000 balloons",
         "3.5mm jack",
@@ -49,7 +57,41 @@ def test_dataset_spellings(label, prompt):
     ],
 )
 def test_phrases_stay_whole(phrase):
-    assert readable(phrase) == phrase
+    assert readable(phrase) == prompt_text(phrase) == phrase
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "tench, Tinca tinca",
+        "sofa, couch",
+        "007.jpg",
+        "/r/aww",
+        "__init__",
+        "a sign that says user_name",
+    ],
+)
+def test_typed_text_is_whole_even_if_it_looks_like_a_class(typed):
+    assert prompt_text(typed) == typed
+
+
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        ("traffic_light", "traffic light"),
+        ("n01440764 tench, Tinca tinca", "tench"),
+        ("hot_dog.n.02", "hot dog"),
+    ],
+)
+def test_typed_names_with_underscores_or_a_wordnet_id(typed, text):
+    assert prompt_text(typed) == text
+
+
+def test_two_classes_are_not_shortened_to_one_text():
+    classes = ["cardigan", "Cardigan, Cardigan Welsh corgi", "001.Fox", "002.Fox", "sofa, couch"]
+    names = pickle.loads(pickle.dumps(class_names(classes)))
+    assert list(names) == classes
+    assert list(map(prompt_text, names)) == [*classes[:4], "sofa"]
 
 
 def test_a_long_list_is_not_cut_to_its_first_name():
@@ -57,7 +99,7 @@ def test_a_long_list_is_not_cut_to_its_first_name():
     assert readable(things) == things
 
 
-@pytest.mark.parametrize("label", ["", " \t\n", "___", "\u200b", None, 3, b"cat", ["cat"]])
-def test_blank_or_not_text(label):
+@pytest.mark.parametrize("label", ["", " \t\n", "___", "\u200b", "\x1b[0m"])
+def test_blank(label):
     with pytest.raises(UnghostError, match="prompt"):
         readable(label)

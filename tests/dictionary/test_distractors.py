@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from unghost import UnghostError
+from unghost.data.labels import class_names
 from unghost.dictionary import Dictionary, from_classes, load
 from unghost.dictionary.distractors import as_distractors
 
@@ -63,6 +64,24 @@ def test_own_words_then_shared_without_the_target():
 @pytest.mark.parametrize("prompt", [TENCH, f"{TENCH} tench, Tinca tinca", "TENCH"])
 def test_any_spelling_finds_the_entry(key, prompt):
     assert Dictionary({key: ["carp"], "n99999999": ["x"]}).get(prompt) == ("carp",)
+
+
+@pytest.mark.parametrize("key", [TENCH, f"{TENCH} tench, Tinca tinca", "Tench, Tinca_tinca"])
+def test_all_the_names_of_a_class_find_its_entry(key):
+    assert Dictionary({key: ["carp"]}).get("tench, Tinca tinca") == ("carp",)
+
+
+def test_a_key_is_never_matched_by_cutting():
+    assert Dictionary({"bird, Canada goose": ["duck"]}).get("bird") is None
+    assert Dictionary({"bird": ["bat"]}).get("bird, Canada goose") is None
+    assert Dictionary({"cardigan": ["coat"]}).get("Cardigan, Cardigan Welsh corgi") is None
+    both = Dictionary({"Cardigan, Cardigan Welsh corgi": ["fox"], "cardigan": ["coat"]})
+    assert both.get("CARDIGAN") == ("coat",)
+
+
+def test_a_saved_class_is_not_its_own_distractor(tmp_path):
+    from_classes(class_names(["sofa, couch", "cat"])).save(tmp_path / "d.json")
+    assert dict(load(tmp_path / "d.json")) == {"sofa, couch": ("cat",), "cat": ("sofa",)}
 
 
 def test_one_sense_never_stands_for_another():

@@ -6,11 +6,11 @@ from itertools import product
 
 import pytest
 
+from unghost.data.lexicon import lexicon
 from unghost.dictionary import default_vocabulary
-from unghost.dictionary.lexicon import lexicon
 from unghost.dictionary.relatives import COLOURS, MOST_NEIGHBOURS, Role, relatives
 
-TABLE = files("unghost.dictionary").joinpath("lexicon.tsv").read_text(encoding="utf-8")
+TABLE = files("unghost.data").joinpath("lexicon.tsv").read_text(encoding="utf-8")
 WORDS = default_vocabulary()
 
 

@@ -18,7 +18,7 @@ from unghost._utils.errors import UnghostError
 from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.queries import EmbeddingPlan
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
 from unghost.models.base import ImageModel
 
 FORMAT, FORMAT_VERSION = "unghost-comparison", 1
@@ -115,7 +115,7 @@ def as_pair(prompts: Sequence[str]) -> list[str]:
             f"compare takes two prompts, the first and the second, not {len(prompts):,}."
         )
     first, second = as_prompts(prompts)
-    if readable(first) == readable(second):
+    if prompt_text(first) == prompt_text(second):
         raise _same_text(first, second)
     return [first, second]
 

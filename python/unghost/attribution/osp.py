@@ -13,6 +13,7 @@ from torch import Tensor
 from unghost import ops
 from unghost._utils.errors import UnghostWarning
 from unghost.attribution.settings import OSP
+from unghost.data.labels import prompt_text
 from unghost.dictionary import Dictionary, default_vocabulary
 from unghost.dictionary.embedder import TextEmbedder
 
@@ -31,6 +32,12 @@ class TextSpace:
 
     def embed(self, words: Sequence[str], what: str = "prompts") -> Tensor:
         return self._embedder([self._template.replace("{}", word) for word in words], what)
+
+    def kept(self, word: str) -> str:
+        """The word or, if the text window cuts it, as much as the model is given."""
+        if (kept := self._embedder.kept(self._template.replace("{}", word))) is None:
+            return word
+        return kept.removeprefix(self._template.partition("{}")[0].lower()).strip()
 
     @cached_property
     def empty(self) -> Tensor:
@@ -90,10 +97,12 @@ def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP)
     pursue = partial(ops.omp, max_atoms=min(max_atoms, targets.shape[1]), max_cosine=max_cosine)
     distractors = osp.distractors or default_vocabulary()
     if isinstance(distractors, Dictionary):
-        words = [distractors.get(prompt) or () for prompt in prompts]
+        entries = [distractors.get(prompt) for prompt in prompts]
+        words = [entry or () for entry in entries]
         pursuits = [pursue(*group) for group in _own_dictionaries(space, targets, words)]
     else:
-        words, pursuits = [distractors] * len(prompts), [pursue(targets, space.atoms(distractors))]
+        entries = words = [distractors] * len(prompts)
+        pursuits = [pursue(targets, space.atoms(distractors))]
 
     queries, supports, coefficients, codes = (
         torch.cat([getattr(pursuit, part) for pursuit in pursuits])
@@ -107,7 +116,7 @@ def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP)
         else [Removed(entry[i], c) for i, c in zip(support, weights, strict=True) if i >= 0]
         for entry, support, weights, stop in rows
     ]
-    warn_of_unchanged(prompts, words, stops, max_cosine)
+    warn_of_unchanged(prompts, entries, stops, max_cosine)
     names = [stop.name.lower() for stop in stops]
     return Projection(queries, removed, names, max_atoms, max_cosine, pursuits[0].backend)
 
@@ -134,26 +143,39 @@ def cosine_limit(space: TextSpace, osp: OSP) -> float | None:
     return space.cosine_quantile(_RELATED_QUANTILE)
 
 
+def _why_unchanged(
+    prompt: str, entry: tuple[str, ...] | None, stop: ops.Stop | None, max_cosine: float | None
+) -> str | None:
+    if entry is None:
+        return "the dictionary has no entry for it. Add one"
+    if entry and stop not in (ops.Stop.FILTERED, ops.Stop.VANISHED):
+        return None
+    itself = prompt_text(prompt).casefold()
+    others = [word for word in entry if word.casefold() != itself]
+    if not others:
+        return "it has no distractor other than itself. Add other words"
+    if stop is ops.Stop.VANISHED:
+        if len(others) < len(entry):
+            return "it is one of its own distractors. Take it out, or leave max_cosine at auto"
+        return "nothing of the prompt would be left. Lower max_cosine or max_atoms"
+    if max_cosine is None or max_cosine >= SAME_TEXT_COSINE:
+        return "the model reads every distractor as the prompt itself. Add other words"
+    return (
+        f"max_cosine={max_cosine:.4g} filtered out every distractor. Raise it, or add less "
+        "similar words"
+    )
+
+
 def warn_of_unchanged(
     prompts: Sequence[str],
-    words: Sequence[tuple[str, ...]],
+    entries: Sequence[tuple[str, ...] | None],
     stops: Sequence[ops.Stop | None],
     max_cosine: float | None,
 ) -> None:
     reasons: dict[str, list[str]] = {}
-    for prompt, entry, stop in zip(prompts, words, stops, strict=True):
-        if not entry:
-            reason = "the dictionary has no entry for it. Add one"
-        elif stop is ops.Stop.FILTERED:
-            reason = (
-                f"max_cosine={max_cosine:.4g} filtered out every distractor. Raise it, or add "
-                "less similar words"
-            )
-        elif stop is ops.Stop.VANISHED:
-            reason = "nothing of the prompt would be left. Lower max_cosine or max_atoms"
-        else:
-            continue
-        reasons.setdefault(reason, []).append(prompt)
+    for prompt, entry, stop in zip(prompts, entries, stops, strict=True):
+        if reason := _why_unchanged(prompt, entry, stop, max_cosine):
+            reasons.setdefault(reason, []).append(prompt)
     for reason, affected in reasons.items():
         more = f" and {len(affected) - 5} more" if len(affected) > 5 else ""
         named = ", ".join(map(repr, affected[:5])) + more

@@ -5,23 +5,26 @@ worker, and applied to the activations of any copy of the model.
 """
 
 import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unghost._utils.errors import UnghostError
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution.methods import Method
 from unghost.attribution.osp import Projection
 from unghost.attribution.presence import SEEN, presence_from
 from unghost.attribution.settings import Settings
 from unghost.attribution.views import Activations, Layout, ViewEncoder
-from unghost.data.labels import check_prompt
+from unghost.data.labels import check_prompt, prompt_text
+from unghost.data.lexicon import spelling
 from unghost.models.base import ImageModel
 from unghost.models.runtime import device_memory, not_finite, plain_computation
 
@@ -30,6 +33,7 @@ MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
 MAX_RUN_PROMPTS = 2_000_000
 _HOST_WORKING_BYTES = 2**30
 _SHARE_OF_A_DEVICE = 1 / 8
+_NO_VECTORS = "A vector needs a Query, which this version does not have yet"
 
 # Indices into a plan's prompts: a range that all images share, or a list for each image.
 Rows = range | Sequence[Sequence[int]]
@@ -77,6 +81,9 @@ class Plan(ABC):
         self, model: ImageModel, prompts: list[str], settings: Settings, method: Method, layers: int
     ) -> None:
         self.model_name, self.prompts, self.settings = model.name, prompts, settings
+        # What goes into the template. A subclass drops what its model's text window cuts.
+        self.texts = list(map(prompt_text, prompts))
+        _warn_of_namesakes(prompts, self.texts)
         self.method, self.layers = method, layers
         self.layout = Layout(model.grid_for(settings.size), settings.tiles or method.tiles)
         self.footprint = model.footprint(self.layout.grid, layers, method.needs)
@@ -175,9 +182,38 @@ def _joined(parts: list[list[Tensor]], axis: int) -> list[Tensor]:
     return parts[0] if len(parts) == 1 else [torch.cat(p, axis) for p in zip(*parts, strict=True)]
 
 
+def _warn_of_namesakes(prompts: list[str], texts: list[str]) -> None:
+    """ImageNet has two cranes, which only their ids tell apart."""
+    firsts: dict[str, str] = {}
+    pairs = [(firsts.setdefault(t, p), p, t) for p, t in zip(prompts, texts, strict=True)]
+    if alike := [(a, b, text) for a, b, text in pairs if a != b and spelling(a) != spelling(b)]:
+        said = "; ".join(f"{a!r:.60} and {b!r:.60} as {text!r:.60}" for a, b, text in alike[:3])
+        more = f"; and {len(alike) - 3:,} more" if len(alike) > 3 else ""
+        message = f"The model is given {said}{more}, so it cannot tell them apart."
+        warnings.warn(message, UnghostWarning, stacklevel=2)
+
+
+def _not_text(value: object) -> str:
+    """Without the values of an array, which may fill a screen."""
+    if getattr(value, "ndim", 0) or isinstance(value, list | tuple):
+        return f"of type {type(value).__name__}. {_NO_VECTORS}: give text, such as 'cat'"
+    return f"{value!r:.40}: give text that is not empty, such as 'cat'"
+
+
 def as_prompts(prompts: str | Iterable[str], most: int = MAX_PROMPTS) -> list[str]:
-    if not isinstance(prompts, Iterable):
-        raise UnghostError(f"prompts must be a string or a list of strings, not {prompts!r}.")
+    if isinstance(prompts, Mapping):
+        raise UnghostError(
+            f"prompts is a mapping, whose values would be ignored. {_NO_VECTORS}: give a list of "
+            "texts, and any distractors to OSP."
+        )
+    if isinstance(prompts, set | frozenset):
+        raise UnghostError("prompts is a set, and results go by order: give sorted(prompts).")
+    # An array of strings is a list. A table would give the names of its columns.
+    is_numeric = isinstance(prompts, np.ndarray) and prompts.dtype.kind in "biuf"
+    is_array = is_numeric or isinstance(prompts, Tensor) or getattr(prompts, "ndim", 1) != 1
+    is_bytes = isinstance(prompts, bytes | bytearray)
+    if not isinstance(prompts, str) and (is_array or is_bytes or not isinstance(prompts, Iterable)):
+        raise UnghostError(f"prompts is {_not_text(prompts)}.")
     listed = [prompts] if isinstance(prompts, str) else list(islice(prompts, most + 1))
     if not listed:
         raise UnghostError("There are no prompts: give at least one, such as 'cat'.")
@@ -188,6 +224,6 @@ def as_prompts(prompts: str | Iterable[str], most: int = MAX_PROMPTS) -> list[st
         )
     for number, prompt in enumerate(listed, 1):
         if not isinstance(prompt, str) or not prompt.strip():
-            raise UnghostError(f"Prompt {number} is {prompt!r}: a prompt is text, and not empty.")
+            raise UnghostError(f"Prompt {number} is {_not_text(prompt)}.")
         check_prompt(prompt)
     return listed

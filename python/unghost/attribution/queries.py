@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from unghost.attribution.presence import Contest, cell_standing, judge
 from unghost.attribution.rivals import find_rivals
 from unghost.attribution.settings import KEY_SPACE, OSP, Settings
 from unghost.attribution.views import Activations
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
 from unghost.dictionary import Dictionary, default_vocabulary
 from unghost.models.base import Capability, DenseFeatures
 from unghost.models.diffusion.adapter import Diffusion
@@ -54,7 +54,8 @@ class EmbeddingPlan(Plan):
         default = method.default_layers(blocks) if method.default_layers else 1
         super().__init__(model, prompts, settings, method, settings.layers or default)
         with plain_computation(torch.device("cpu")):
-            self.targets = space.embed([readable(prompt) for prompt in prompts])
+            self.targets = space.embed(self.texts)
+            self.texts = list(map(space.kept, self.texts))
             self.projection = project(space, prompts, self.targets, osp) if osp else None
             self.queries = self.projection.queries if self.projection else self.targets
             self._vocabulary = space.centred
@@ -67,7 +68,8 @@ class EmbeddingPlan(Plan):
     def for_vectors(self, names: Sequence[str], vectors: Tensor) -> "EmbeddingPlan":
         """The same settings for any vectors in the text space, with no OSP and no rivals."""
         plan = self.with_queries(vectors)
-        plan.prompts, plan.targets, plan.projection = list(names), vectors, None
+        plan.prompts = plan.texts = list(names)
+        plan.targets, plan.projection = vectors, None
         plan._contest = self._contest.without_rivals(vectors)
         return plan
 
@@ -149,8 +151,8 @@ class WordPlan(Plan):
         if osp:
             warn_of_unchanged(prompts, words, [None] * len(prompts), None)
         self._queries = [
-            WordQuery(readable(prompt), settings.template, own)
-            for prompt, own in zip(prompts, words, strict=True)
+            WordQuery(text, settings.template, own or ())
+            for text, own in zip(self.texts, words, strict=True)
         ]
         model.check(self._queries, self._keys)
 
@@ -176,8 +178,9 @@ def _key_projection(osp: OSP, paper: bool) -> KeyProjection:
     )
 
 
-def _distractors(osp: OSP, prompt: str) -> tuple[str, ...]:
+def _distractors(osp: OSP, prompt: str) -> tuple[str, ...] | None:
     listed = osp.distractors or default_vocabulary()
-    words = listed.get(prompt) or () if isinstance(listed, Dictionary) else listed
-    itself = readable(prompt).casefold()
-    return tuple(word for word in words if word.casefold() != itself)
+    if isinstance(listed, Dictionary):
+        return cast(tuple[str, ...] | None, listed.get(prompt))
+    itself = prompt_text(prompt).casefold()
+    return tuple(word for word in listed if word.casefold() != itself)

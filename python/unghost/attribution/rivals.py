@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unghost.attribution.osp import TextSpace
 from unghost.attribution.presence import FROM_VOCABULARY, Contest
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
 from unghost.dictionary import Distractors, default_vocabulary
 from unghost.dictionary.relatives import (
     LARGEST_NEIGHBOURHOOD,
@@ -50,7 +50,7 @@ def find_rivals(
     for first in range(0, len(prompts), step):
         cosines = (targets[first : first + step] @ space.vocabulary.T).numpy()
         for prompt, near in zip(prompts[first : first + step], cosines, strict=True):
-            kin = relatives(readable(prompt), vocabulary[near.argmax()])
+            kin = relatives(prompt_text(prompt), vocabulary[near.argmax()])
             roles.append(kin.roles)
             counts.append(min(len(kin.akin), FROM_VOCABULARY))
             own.append(_tolerances(kin, near, next(named), neighbours))
@@ -116,7 +116,7 @@ def _named(
             continue
         cosines = (space.embed(words, "distractors") if shared is None else shared) @ target
         nearest = cosines.topk(min(len(words), 8 * FROM_DISTRACTORS)).indices.tolist()
-        itself = readable(prompt).casefold()
+        itself = prompt_text(prompt).casefold()
         yield [words[i] for i in nearest if words[i].casefold() != itself]
 
 

@@ -22,7 +22,7 @@ from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presence import SEEN
 from unghost.attribution.queries import EmbeddingPlan
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
 from unghost.models.base import ImageModel
 
 FORMAT, FORMAT_VERSION = "unghost-segmentation", 1
@@ -182,7 +182,7 @@ def as_contenders(prompts: str | Iterable[str], within: str | None) -> list[str]
 
 
 def _key(prompt: str) -> str:
-    return readable(prompt).casefold()
+    return prompt_text(prompt).casefold()
 
 
 class Segmenter:
@@ -208,7 +208,7 @@ class Segmenter:
             warnings.warn(message, UnghostWarning, stacklevel=4)
         asked = [self._prompts[i] for i in firsts.values()]
         if within is not None:
-            asked = competition.part_prompts([readable(p) for p in asked], readable(within))
+            asked = competition.part_prompts([prompt_text(p) for p in asked], prompt_text(within))
         self._plan = plan_for(asked).competing()
         self._encode = view_encoder(model, [self._plan], half=True)
 

@@ -1,12 +1,14 @@
-"""From class names, as datasets spell them, to prompts that a text encoder can read."""
+"""The text that a model is given for a prompt: what was typed, or a class's usual name."""
 
 import re
 import unicodedata
-from itertools import chain, combinations
+from collections import defaultdict
+from collections.abc import Iterable
 
 from unghost._utils.errors import UnghostError
+from unghost.data.lexicon import lexicon
 from unghost.data.text import visible
-from unghost.data.wordnet import NOUN_ID, first_lemma
+from unghost.data.wordnet import NOUN_ID, lemma_names
 
 # Hundreds of text windows. Up to here, a long prompt is cut with a warning.
 MAX_PROMPT_CHARACTERS = 100_000
@@ -15,19 +17,56 @@ _ID_AND_NAMES = re.compile(r"n\d{8}[ ,:_-]+(\w.*)")  # ImageNet, Stanford Dogs
 _SYNSET_NAME = re.compile(r"(\S+)\.[nvasr]\.\d\d")  # dog.n.01
 _NUMBERED = re.compile(r"\d{3}\.([^\W\d].*)")  # CUB, Caltech-256
 _SCENE_PATH = re.compile(r"/[a-z]/(\S+)")  # Places, SUN
-# A genus and an epithet, one of them with a Latin ending that English words seldom have.
-_SPECIES = re.compile(
-    r"(?=.*(?:a|ae|i|is|us|um|[eiy]x|ens|[dpt]es|tor|o)\b)[A-Z][a-z]+( [a-z]+){1,2}"
-)
-_PHRASE_WORDS = re.compile(
-    "an?|the|and|or|but|not?|with(out)?|in|on|at|by|near|under|behind|is|are"
-)
-_MOST_SYNONYMS = 30  # WordNet's largest synset has 28
+_JOINT = re.compile(r"(?<=[^_])_(?=[^_])")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class ClassName(str):
+    """A dataset's spelling of a class. Unlike typed text, it is shortened as a prompt."""
+
+    __slots__ = ()
+
+
+def class_names(classes: Iterable[str]) -> tuple[str, ...]:
+    """Mark a dataset's classes as such, except those that only their full names tell apart."""
+    listed = list(map(str, classes))
+    # A bare id has no fuller name to keep, and looking it up takes seconds.
+    named = (name for name in listed if not NOUN_ID.fullmatch(name))
+    short = {name: _shortened(_tidy(name)).casefold() for name in named}
+    meanings = defaultdict(set)
+    for name, text in short.items():
+        meanings[text].add(_spaced(_tidy(name)).casefold())
+    alike = {name for name, text in short.items() if not text or len(meanings[text]) > 1}
+    return tuple(name if name in alike else ClassName(name) for name in listed)
+
+
+def prompt_text(prompt: str) -> str:
+    """Return what goes into the template. Typed text is whole, unless it has a WordNet id."""
+    text = _tidy(prompt)
+    if isinstance(prompt, ClassName) or _states_sense(text):
+        return readable(prompt)
+    check_prompt(prompt)
+    # In a sentence, the spaces show that an underscore was meant.
+    return text if " " in text else _JOINT.sub(" ", text)
+
+
+def readable(label: str) -> str:
+    """Return the usual name of a dataset's class. For a prompt, use `prompt_text`."""
+    check_prompt(label)
+    check_prompt(text := _shortened(_tidy(label)))
+    return text
+
+
+def full_name(label: str) -> str:
+    """Return all the names that a class has, without its WordNet id."""
+    if NOUN_ID.fullmatch(text := _tidy(label)):
+        return ", ".join(lemma_names(text))
+    match = _ID_AND_NAMES.fullmatch(text)
+    return _spaced(match[1] if match else text)
+
+
 def check_prompt(prompt: str) -> None:
-    """Refuse text that no model could read. Unlike `readable`, this never needs WordNet."""
+    """Refuse text that no model could read. Unlike `prompt_text`, this never needs WordNet."""
     if len(prompt) > MAX_PROMPT_CHARACTERS:
         raise UnghostError(
             f"The text {prompt[:30]!r}... has {len(prompt):,} characters, over the limit of "
@@ -35,60 +74,33 @@ def check_prompt(prompt: str) -> None:
         )
     if _SURROGATE.search(prompt):
         raise UnghostError(f"The text {prompt[:60]!r} has undecodable bytes; give it as UTF-8.")
-    if all(c == "_" or unicodedata.category(c)[0] in "CZ" for c in prompt):
+    if all(c == "_" or unicodedata.category(c)[0] in "CZ" for c in visible(prompt)):
         raise UnghostError(
             f"The prompt {prompt[:60]!r} is empty; name what to look for, such as 'cat'."
         )
 
 
-def readable(label: str) -> str:
-    """Return the prompt for a class name. An ordinary phrase comes back as it is."""
-    if not isinstance(label, str):
-        raise UnghostError(
-            f"A prompt must be text, not {type(label).__name__}; pass a string such as 'cat'."
-        )
-    check_prompt(label)
-    text = " ".join(unicodedata.normalize("NFC", visible(label)).split())
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", visible(text)).split())
+
+
+def _spaced(text: str) -> str:
+    return " ".join(text.replace("_", " ").split())
+
+
+def _states_sense(text: str) -> bool:
+    return any(form.fullmatch(text) for form in (NOUN_ID, _ID_AND_NAMES, _SYNSET_NAME))
+
+
+def _shortened(text: str) -> str:
     if NOUN_ID.fullmatch(text):
-        text = first_lemma(text)
+        text = lemma_names(text)[0]
     elif match := _ID_AND_NAMES.fullmatch(text):
         text = match[1].split(",")[0]
     elif match := _SYNSET_NAME.fullmatch(text) or _NUMBERED.fullmatch(text):
         text = match[1]
     elif match := _SCENE_PATH.fullmatch(text):
         text = match[1].replace("/", " ")
-    else:
-        names = [name.strip() for name in text.replace("_", " ").split(", ")]
-        if _are_synonyms(names):
-            text = names[0]
-
-    text = " ".join(text.replace("_", " ").split())
-    check_prompt(text)
-    return text
-
-
-def _are_synonyms(names: list[str]) -> bool:
-    """Tell a list of names for one thing from a phrase with commas.
-
-    It takes evidence to say yes. A list left whole is still a fair prompt, while "fluffy, white
-    dog" cut at its comma is another prompt.
-    """
-    words = [name.lower().split() for name in names]
-    if not 2 <= len(names) <= _MOST_SYNONYMS or not all(words):
-        return False
-    if any(map(_PHRASE_WORDS.fullmatch, chain(*words))):
-        return False
-    if any(_SPECIES.fullmatch(name) for name in names[1:]):
-        return True
-    # Two names that only share a word are as likely two things: "red car, blue car".
-    return any(
-        _extends(a, b) or (len(names) > 2 and not set(a).isdisjoint(b))
-        for a, b in combinations(words, 2)
-    )
-
-
-def _extends(a: list[str], b: list[str]) -> bool:
-    """Tell whether one name is the other with other spacing, or with more before or after it."""
-    short, long = sorted(("".join(name).replace("-", "") for name in (a, b)), key=len)
-    extended = long.startswith(short) or long.endswith(short)
-    return extended and (len(short) > 3 or (short in a and short in b))
+    elif len(names := text.split(",")) > 1 and lexicon().are_synonyms(names):
+        text = names[0]
+    return _spaced(text)

@@ -116,15 +116,15 @@ def reading() -> Iterator[Any]:
         yield reader
 
 
-def first_lemma(wordnet_id: str) -> str:
-    """Return the usual name of a noun id. Without WordNet, timm's table serves ImageNet's ids."""
+def lemma_names(wordnet_id: str) -> list[str]:
+    """Return a noun id's names, the usual one first. Without WordNet, timm has ImageNet's."""
     try:
-        name: str = synset(wordnet_id).lemma_names()[0]
+        names: list[str] = synset(wordnet_id).lemma_names()
     except WordNetMissingError as error:
         if wordnet_id not in _imagenet_names():
             raise WordNetMissingError(f"{wordnet_id} is a WordNet id. {error}") from None
-        name = _imagenet_names()[wordnet_id]
-    return name.replace("_", " ")
+        names = _imagenet_names()[wordnet_id].split(", ")
+    return [name.replace("_", " ") for name in names]
 
 
 @cache
@@ -167,4 +167,4 @@ def _imagenet_names() -> dict[str, str]:
         return {}
     table = Path(spec.origin).parent / "data" / "_info" / "imagenet_synset_to_lemma.txt"
     text = table.read_text(encoding="utf-8") if table.is_file() else ""
-    return dict(re.findall(r"^(n\d{8})\t([^,\n]+)", text, re.MULTILINE))
+    return dict(re.findall(r"^(n\d{8})\t(.+)", text, re.MULTILINE))

@@ -79,9 +79,11 @@ class Dictionary(Mapping[str, Words]):
         target = self._find(prompt)
         if target is None and not (self._shared and isinstance(prompt, str)):
             return default
-        own = () if target is None else self._own[target]
-        synonyms = () if target is None else self._synonyms.get(target, ())
-        itself = {folded_name(prompt), *map(str.casefold, synonyms)}
+        own: Words = ()
+        itself = {folded_name(prompt)}
+        if target is not None:
+            own = self._own[target]
+            itself |= {self._index.name(target), *map(str.casefold, self._synonyms.get(target, ()))}
         return tuple(w for w in dict.fromkeys(own + self._shared) if w.casefold() not in itself)
 
     def __getitem__(self, prompt: str) -> Words:

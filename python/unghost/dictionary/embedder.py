@@ -61,6 +61,11 @@ class TextEmbedder:
                 )
         return torch.stack([known[text][0] for text in texts])
 
+    def kept(self, text: str) -> str | None:
+        """What the text window holds of a text that it cuts, as the tokenizer spells it."""
+        hit = self._memory.get(text)
+        return hit[1] if hit else self._encoder.tokenize(text).kept_text
+
     def _fetch(self, texts: list[str], what: str) -> dict[str, tuple[Tensor, str | None]]:
         # Token ids make a better key than text: they also capture the tokenizer.
         tokens = {text: self._encoder.tokenize(text) for text in texts}

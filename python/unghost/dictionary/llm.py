@@ -14,7 +14,7 @@ from unghost._utils import checks
 from unghost._utils.cache import Cache, digest
 from unghost._utils.errors import UnghostError, import_extra
 from unghost._utils.loops import progress
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
 from unghost.dictionary.answers import (
     CONFUSERS,
     CONTEXT,
@@ -238,7 +238,7 @@ def _ask_about_all(
 
 
 def _target(label: str) -> Target:
-    name = readable(label)
+    name = prompt_text(label)
     if (sense := stated_synset(label)) is None:
         return Target(name)
     return Target(name, sense.definition(), tuple(sorted(lemmas(sense))))

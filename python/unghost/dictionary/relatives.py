@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unghost.dictionary.lexicon import Sense, lexicon
+from unghost.data.lexicon import Sense, lexicon
 from unghost.dictionary.vocabulary import default_vocabulary
 
 MOST_NEIGHBOURS = 12  # each costs a text embedding

@@ -7,7 +7,7 @@ from itertools import islice
 
 from unghost.data.files import warn
 from unghost.data.labels import readable
-from unghost.dictionary.lexicon import Sense, lexicon
+from unghost.data.lexicon import Sense, lexicon
 
 _MOST_NAMED = 5
 _MISSPELT = 0.8  # difflib's ratio

@@ -1,13 +1,13 @@
 """Lists of words: the one that ships, users' own, and when two labels name one thing."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, cached_property
 from importlib.resources import files
 from itertools import islice
 
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.data.labels import readable
+from unghost.data.labels import class_names, full_name, prompt_text
 from unghost.data.wordnet import stated_sense
 
 # Each takes about as much memory as a run's prompt does.
@@ -22,8 +22,8 @@ def default_vocabulary() -> tuple[str, ...]:
 
 
 def as_words(words: object, what: str = "Distractors") -> tuple[str, ...]:
-    """Readable words in order, without duplicates."""
-    return tuple(dict.fromkeys(map(readable, _texts(words, what))))
+    """As the model is given them, in order and without duplicates."""
+    return tuple(dict.fromkeys(map(prompt_text, _texts(words, what))))
 
 
 def as_classes(classes: object) -> tuple[str, ...]:
@@ -47,10 +47,10 @@ def _texts(words: object, what: str) -> list[str]:
     return listed
 
 
-def folded_name(label: str) -> str:
-    """The readable name in lower case. An id that cannot be looked up stands for itself."""
+def folded_name(label: str, name: Callable[[str], str] = prompt_text) -> str:
+    """Its text in lower case. An id that cannot be looked up stands for itself."""
     try:
-        return readable(label).casefold()
+        return name(label).casefold()
     except UnghostError:
         return label
 
@@ -76,13 +76,19 @@ class LabelIndex:
 
     def __init__(self, labels: Iterable[str]) -> None:
         self._senses = {label: stated_sense(label) for label in labels}
+        self._classes = dict(zip(self._senses, class_names(self._senses), strict=True))
         self._by_sense = {sense: label for label, sense in reversed(self._senses.items()) if sense}
+
+    def name(self, label: str) -> str:
+        """What one of the labels is called as a class, in lower case."""
+        return folded_name(self._classes[label])
 
     def find(self, prompt: str) -> str | None:
         sense = stated_sense(prompt)
         if sense in self._by_sense:
             return self._by_sense[sense]
-        named = self._by_name.get(folded_name(prompt), [])
+        named = self._by_name.get(folded_name(prompt, full_name))
+        named = named or self._by_name.get(folded_name(prompt), [])
         if bare := [label for label in named if self._senses[label] is None]:
             return bare[0]
         # A crane is a bird or a machine: one sense never stands in for another, or for both.
@@ -94,5 +100,6 @@ class LabelIndex:
         """On demand, since naming ids opens WordNet."""
         by_name: dict[str, list[str]] = {}
         for label in self._senses:
-            by_name.setdefault(folded_name(label), []).append(label)
+            for name in {self.name(label), folded_name(label, full_name)}:
+                by_name.setdefault(name, []).append(label)
         return by_name

@@ -7,9 +7,9 @@ from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost.data import wordnet
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
+from unghost.data.lexicon import lexicon, spelling
 from unghost.dictionary.distractors import Dictionary, assemble
-from unghost.dictionary.lexicon import lexicon, spelling
 from unghost.dictionary.vocabulary import as_classes, folded_name, report_missing
 
 _MANY = 2000
@@ -97,7 +97,7 @@ def likeliest_sense(
     first, *others = [name.strip().lower() for name in label.replace("_", " ").split(",")]
     if others and (agreed := [s for s in _senses(reader, first) if lemmas(s) >= set(others)]):
         return min(agreed, key=lambda sense: _rank(sense, first))
-    name = readable(label).lower()
+    name = prompt_text(label).lower()
     senses = _senses(reader, name)
     senses = [sense for sense in senses if is_usual(sense, name)] or senses
     best = min(senses, key=lambda sense: _rank(sense, name), default=None)

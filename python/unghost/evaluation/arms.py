@@ -20,7 +20,7 @@ from unghost.attribution.queries import EmbeddingPlan
 from unghost.attribution.segmentation import as_contenders
 from unghost.attribution.settings import OSP, Settings
 from unghost.data.datasets import Dataset
-from unghost.data.labels import readable
+from unghost.data.labels import prompt_text
 from unghost.dictionary import default_vocabulary
 from unghost.evaluation.protocols import PROTOCOLS, DatasetLike, Visit, Walk
 from unghost.evaluation.result import Evaluation, measure
@@ -95,8 +95,8 @@ def evaluate(
     require_scaled_maps(options)
     cluster.check(ray, workers)
     if within is not None:
-        as_contenders(walk.dataset.classes, within)
-        within = readable(within)
+        as_contenders(walk.classes, within)
+        within = prompt_text(within)
     every = settings_per_method(explainer, walk.dataset, methods, options)
     if "random-atoms" in controls and every[0].osp is None:
         raise UnghostError("The random-atoms control needs OSP: turn it on, or drop the control.")
@@ -125,7 +125,7 @@ def embed_classes(explainer: Explainer, walk: Walk, settings: Settings) -> None:
     """Once, so that every arm and every worker has the same nearest classes."""
     if "nearest" in walk.protocols:
         explainer.dual_encoder("The nearest protocol")
-        names = [readable(name) for name in walk.dataset.classes]
+        names = [prompt_text(name) for name in walk.classes]
         walk.embeddings = explainer.text_space(settings.template).embed(names).double().numpy()
 
 
@@ -149,7 +149,7 @@ class _Arms:
         within: str | None,
     ) -> None:
         self._explainer, self._controls, self._noise = explainer, controls, noise
-        self._classes, self._seed, self._within = list(walk.dataset.classes), walk.seed, within
+        self._classes, self._seed, self._within = list(walk.classes), walk.seed, within
         self._dense = explainer.can(Capability.DENSE_FEATURES)
         self._presence_plans: dict[tuple[int, bool], Plan] = {}
         self._segment_plans: dict[Settings, Plan] = {}
@@ -210,7 +210,7 @@ class _Arms:
         if settings not in self._segment_plans:
             prompts = self._classes
             if self._within:
-                prompts = part_prompts([readable(name) for name in prompts], self._within)
+                prompts = part_prompts([prompt_text(name) for name in prompts], self._within)
             shared = self._explainer.embedding_plan(prompts, settings)
             self._segment_plans[settings] = shared.competing()
         return self._segment_plans[settings]

@@ -141,7 +141,7 @@ def leakage_study(
         seed=seed,
         leave_out=leave_out,
     )
-    classes = list(walk.dataset.classes)
+    classes = list(walk.classes)
     index = {name: i for i, name in enumerate(classes)}
     plans = {
         (settings.method, "osp" if osp else "plain"): explainer.embedding_plan(

@@ -14,7 +14,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.loops import progress
 from unghost.data.datasets import Dataset, Sample, Skipped, open_dataset
 from unghost.data.images import digest
-from unghost.data.labels import readable
+from unghost.data.labels import class_names, prompt_text
 from unghost.data.truth import Classes
 
 # `Evaluation.metric` means the first of them unless it is told another.
@@ -70,7 +70,8 @@ class Walk:
             raise UnghostError(f"coverage must be a least and a greatest share, not {coverage}.")
         self._limit = None if limit is None else checks.whole_number(limit, "limit")
         self._leave_out = leave_out
-        self._prompts = {name: readable(name).casefold() for name in self.dataset.classes}
+        self.classes = class_names(self.dataset.classes)
+        self._prompts = {name: prompt_text(name).casefold() for name in self.classes}
         self._classes = Classes(self.dataset.classes)
         self.labels = Counter(present=0, absent=0, unknown=0)  # of every class in every image read
         self.skipped = list(self.dataset.skipped)

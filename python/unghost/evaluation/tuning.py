@@ -113,7 +113,7 @@ def tune(
     gains = [plain[1] - value if falls else value - plain[1] for _, value in trials]
     ranking = sorted(range(len(trials)), key=gains.__getitem__, reverse=True)
     best = replace(arms[1 + ranking[0]].plan.settings, threshold=trials[ranking[0]][0])
-    explainer.plan(list(walk.dataset.classes), best)  # now the winner's warnings matter
+    explainer.plan(list(walk.classes), best)  # now the winner's warnings matter
     preset = Preset(best, tuned_model=explainer.adapter.name, tuned_images=seen)
     rows = [changes[i] | {"threshold": trials[i][0], "gain_over_plain": gains[i]} for i in ranking]
     facts = {"objective": objective, "protocol": protocol, "method": settings.method}
@@ -181,7 +181,7 @@ def _arms(
         raise UnghostError("This varies OSP's settings: leave OSP on.")
     embed_classes(explainer, walk, settings)
     variants = {PLAIN: None} | {name: replace(settings.osp, **c) for name, c in changes.items()}
-    classes = list(walk.dataset.classes)
+    classes = list(walk.classes)
     plans = {n: explainer.plan(classes, replace(settings, osp=osp)) for n, osp in variants.items()}
     return [Arm(name, plan, settings.scale, explainer.adapter) for name, plan in plans.items()]
 

@@ -114,7 +114,7 @@ class _Job:
         parts: list[str] = []
         if self.within is not None:
             parts = _parts(source, shared, self.within)
-            shared = every = part_prompts(parts, labels.readable(self.within))
+            shared = every = part_prompts(parts, labels.prompt_text(self.within))
         truth = _truth(source, every, parts)
         # Before the lock, whose file would be the only change to the folder.
         if is_run(storage) and (stored := earlier_run(storage)):
@@ -210,14 +210,16 @@ def _start_worker(load: Callable[[], ImageModel], plan: Plan, orders: Orders) ->
 def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
     """Those for every image; and those followed by all that are some image's own."""
     own = dict.fromkeys(prompt for item in source.items for prompt in item.prompts)
-    shared = as_prompts(given) if given is not None else [] if own else list(source.classes)
+    shared = as_prompts(given) if given is not None else []
+    if given is None and not own:
+        shared = list(labels.class_names(source.classes))
     if not shared and (bare := next((i for i in source.items if not i.prompts), None)):
         raise UnghostError(
             f"There are no prompts{f' for {bare.id!r}' if own else ''}: give -p cat, or "
             "--prompts-file FILE, or a manifest with a prompt in every row."
         )
     shared = list(dict.fromkeys(shared))
-    return shared, as_prompts(dict.fromkeys([*shared, *own]), MAX_RUN_PROMPTS)
+    return shared, as_prompts(dict.fromkeys([*shared, *own]).keys(), MAX_RUN_PROMPTS)
 
 
 def _parts(source: Source, parts: list[str], whole: str) -> list[str]:
@@ -226,7 +228,7 @@ def _parts(source: Source, parts: list[str], whole: str) -> list[str]:
             f"within takes one list of parts for all images, and {own.id!r} has prompts of its "
             "own: list the images without prompts, and give the parts with -p."
         )
-    return list(dict.fromkeys(map(labels.readable, as_contenders(parts, whole))))
+    return list(dict.fromkeys(map(labels.prompt_text, as_contenders(parts, whole))))
 
 
 def _truth(source: Source, prompts: list[str], parts: list[str]) -> Truth:

@@ -61,7 +61,7 @@ def test_discarded_images_and_broken_files_are_named(root, opened):
 
 
 def test_wordnet_names_an_object_that_the_table_does_not(root, opened, monkeypatch):
-    monkeypatch.setattr("unghost.data.labels.first_lemma", {"n02326432": "jackrabbit"}.get)
+    monkeypatch.setattr("unghost.data.labels.lemma_names", {"n02326432": ["jackrabbit"]}.get)
     (root / "category_name.json").write_text("{}")
     with pytest.warns(UnghostWarning, match="category_name.json"):
         dataset = opened(root / "json/n02326432.json", images=root.parent / "imagenet")

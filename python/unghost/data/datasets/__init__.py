@@ -13,6 +13,7 @@ from unghost.data.datasets.imagenet_seg import ImageNetSeg
 from unghost.data.datasets.partimagenet import PartImageNet
 from unghost.data.datasets.voc import Voc
 from unghost.data.files import describe, existing_folder, existing_path, reading
+from unghost.data.labels import class_names
 
 __all__ = ["FORMATS", "Dataset", "Sample", "Skipped", "detect", "open_dataset"]
 
@@ -62,6 +63,7 @@ def open_dataset(
         raise UnghostError(
             f"{describe(path)} has no labelled images{cause}; the {format} layout is {layout}."
         )
+    dataset.classes = class_names(dataset.classes)
     folder = None if images is None else str(options["images"])
     dataset.origin = {"path": str(location), "format": format, "images": folder, "split": split}
     return dataset

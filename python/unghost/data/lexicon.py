@@ -56,6 +56,12 @@ class Lexicon:
             other.extend(self._other.get(form, ()))
         return meant, other
 
+    def are_synonyms(self, names: Iterable[str]) -> bool:
+        """Whether all name one sense. One must usually mean it: "dog, hound" is not two cads."""
+        found = [self.senses(name) for name in names]
+        shared = set.intersection(*({*meant, *other} for meant, other in found))
+        return any(shared.intersection(meant) for meant, _ in found)
+
     def name(self, sense: Sense) -> str | None:
         """`None` if every name of it usually means something else."""
         return self._rows[sense][0].partition("|")[0] or None
@@ -109,7 +115,7 @@ class Lexicon:
 
 @cache
 def lexicon() -> Lexicon:
-    return Lexicon(files("unghost.dictionary").joinpath("lexicon.tsv").read_text(encoding="utf-8"))
+    return Lexicon(files("unghost.data").joinpath("lexicon.tsv").read_text(encoding="utf-8"))
 
 
 def _closure(start: Iterable[Sense], step: Callable[[Sense], Iterable[Sense]]) -> frozenset[Sense]:
