@@ -71,13 +71,13 @@ def page(loaded):
 def enter(page, label, text):
     box = page.get_by_role("textbox", name=label)
     box.fill(text)
-    box.press("Enter")
+    box.press("Shift+Enter")
 
 
 def test_the_controls(page, tiny):
     page.get_by_role("button", name="Use the example photo").click()
     enter(page, "Prompts", "cat")
-    enter(page, "Distractors", "dog, sofa, sheep")
+    enter(page, "Distractors", "dog\nsofa\nsheep")
     page.get_by_label("LeGrad", exact=True).uncheck()
     page.get_by_label("GradCAM", exact=True).check()
     page.get_by_label("raw", exact=True).check()
@@ -108,15 +108,16 @@ def test_the_controls(page, tiny):
 
 
 def test_text_stays_text(page):
-    prompts = ["<script>x()</script>", "$x$ **b**", "${1+1} {{a}} `", "@children"]
+    prompts = ["<script>x()</script>", "$x$ **b**", "${1+1} {{a}} `", "@children, adults"]
     prompts.append("<b>bold</b>" + " cat" * 40)
     enter(page, "Distractors", "<i>dog</i>")
-    enter(page, "Prompts", ", ".join(prompts))
+    enter(page, "Prompts", "\n".join(prompts))
     expect(page.locator(".ug-card h2")).to_have_text(prompts)
+    expect(page.locator(".ug-card").last.locator(".ug-text")).to_contain_text("cat cat”")
     expect(page.locator(".ug-warning", has_text="text window")).to_contain_text("<b>bold</b>")
     expect(page.locator(".ug-chip > span").last).to_have_text("<i>dog</i>")
     assert page.locator("#results :is(script, i, h2 *, .ug-warning *)").count() == 0
-    enter(page, "Prompts", " , ")
+    enter(page, "Prompts", " \n ")
     expect(page.locator(".ug-error")).to_contain_text("There are no prompts")
 
 

@@ -136,7 +136,7 @@ def test_stable_diffusion(tmp_path, monkeypatch):
 
 
 def test_entries():
-    assert entries(" cat,hot dog\r\n\n cat, ,sofa,") == ("cat", "hot dog", "sofa")
+    assert entries(" cat\r\n\n \nred, shiny car\ncat") == ("cat", "red, shiny car")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def explainer(tiny):
 
 def made(grid, reference=1.0, margin=0.1, first="cat", second="dog"):
     image = Image.new("RGB", (60, 40), (120,) * 3)
-    return Comparison(image, first, second, torch.tensor(grid), margin, reference, "m", "cam", {})
+    texts, grid = [first, second], torch.tensor(grid)
+    return Comparison(image, first, second, texts, grid, margin, reference, "m", "cam", {})
 
 
 @pytest.mark.parametrize("kind", ["transformers-siglip", "transformers-clip"])

@@ -30,7 +30,7 @@ def made(labels, prompts, scale=1):
     image = Image.new("RGB", (labels.shape[1] * scale, labels.shape[0] * scale), (120,) * 3)
     presence = torch.linspace(1, 0, count)
     rivals = [None] * (count - 1) + ["$wolf$"]
-    return Segmentation(image, prompts, leads, presence, rivals, None, "model", {})
+    return Segmentation(image, prompts, prompts, leads, presence, rivals, None, "model", {})
 
 
 def regions():

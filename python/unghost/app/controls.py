@@ -1,6 +1,5 @@
 """What the page's controls ask about a photo, checked."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,7 +23,7 @@ class Controls:
 
     def __post_init__(self) -> None:
         if not self.prompts:
-            raise UnghostError("There are no prompts: type what to look for, such as cat, sheep.")
+            raise UnghostError("There are no prompts: type what to look for, such as cat.")
         if not self.methods:
             raise UnghostError("There are no methods: tick at least one.")
         _check_limits(self.prompts, "prompts", MOST_PROMPTS)
@@ -36,9 +35,8 @@ class Controls:
 
 
 def entries(text: str) -> tuple[str, ...]:
-    """What stands between commas or line ends, without blanks and repeats."""
-    parts = (part.strip() for part in re.split(r"[,\r\n]", text))
-    return tuple(dict.fromkeys(filter(None, parts)))
+    """One a line, without blanks and repeats."""
+    return tuple(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
 
 
 def _check_limits(listed: tuple[str, ...], what: str, most: int) -> None:
@@ -50,5 +48,5 @@ def _check_limits(listed: tuple[str, ...], what: str, most: int) -> None:
     if (longest := max(map(len, listed), default=0)) > LONGEST_ENTRY:
         raise UnghostError(
             f"One of the {what} has {longest:,} characters, and the page takes {LONGEST_ENTRY}: "
-            "shorten it, or put commas between entries."
+            "shorten it, or put each entry on its own line."
         )

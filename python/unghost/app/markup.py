@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from unghost._utils.text import printable
+from unghost._utils.text import printable, read_as
 from unghost.app.workbench import Findings, MethodMaps, Photo
 from unghost.attribution.figure import overlay
 from unghost.attribution.grids import resize
@@ -66,6 +66,6 @@ def _data_url(image: Image.Image) -> str:
 @cache
 def _macros() -> Any:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["printable"] = printable
+    environment.filters |= {"printable": printable, "read_as": read_as}
     template = Path(__file__).with_name("markup.html.j2").read_text("utf-8")
     return environment.from_string(template).module

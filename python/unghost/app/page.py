@@ -18,7 +18,7 @@ from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import DEFAULT_ATOMS
 from unghost.data.files import describe
 
-_EXAMPLE_PROMPTS = "helmet, space shuttle, dog"
+_EXAMPLE_PROMPTS = "helmet\nspace shuttle\ndog"
 _FIRST_METHODS = ("densecam", "legrad", "daam")
 _SET_OPACITY = "(value) => { document.body.style.setProperty('--ug-opacity', value); }"
 # No queue: Gradio's loses the answer to an event that joins just as the last one's stream closes.
@@ -97,15 +97,17 @@ def _words() -> list[gr.Textbox]:
         prompts = gr.Textbox(
             _EXAMPLE_PROMPTS,
             label="Prompts",
-            info=f"Up to {MOST_PROMPTS}, with commas between. Press Enter.",
-            max_lines=4,
+            info=f"Up to {MOST_PROMPTS}, one a line. Press Shift+Enter.",
+            lines=3,
+            max_lines=6,
             min_width=280,
         )
         distractors = gr.Textbox(
             label="Distractors",
-            info="What a prompt could be mistaken for. OSP takes them out.",
+            info="What a prompt could be mistaken for, one a line. OSP takes them out.",
             placeholder="Empty: the default vocabulary",
-            max_lines=4,
+            lines=3,
+            max_lines=6,
             min_width=280,
         )
     return [prompts, distractors]

@@ -53,6 +53,7 @@ class MethodMaps:
 @dataclass(frozen=True)
 class Findings:
     controls: Controls
+    texts: list[str]
     pairs: list[MethodMaps]
     presence: Tensor | None  # the first method's; DAAM has none
     verdicts: list[str]  # that presence in words, with any rival
@@ -100,7 +101,7 @@ class Workbench:
         presence = first.presence if first.scores else None
         verdicts = list(map(verdict, first.seen.tolist(), first.rivals)) if first.scores else []
         notes = list(dict.fromkeys(notes))
-        return Findings(controls, pairs, presence, verdicts, first.projection, notes)
+        return Findings(controls, first.texts, pairs, presence, verdicts, first.projection, notes)
 
     def _column(
         self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError
+from unghost.attribution.explanation import named
 from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.queries import EmbeddingPlan
@@ -33,6 +34,8 @@ class Comparison:
     """The photo as it was read: upright and RGB."""
     first: str
     second: str
+    texts: list[str]
+    """What went into the template for the two, as far as the text window holds it."""
     grid: Tensor
     """[h, w], at the model's resolution and in the method's raw units."""
     margin: float
@@ -78,6 +81,7 @@ class Comparison:
             "settings": deepcopy(self._described),
             "first": self.first,
             "second": self.second,
+            "texts": list(self.texts),
             "margin": self.margin,
             "preferred": self.preferred,
             "highest": float(self.grid.max()),
@@ -105,7 +109,8 @@ class Comparison:
         return draw_png(self, dpi=100)
 
     def __repr__(self) -> str:
-        return f"Comparison({self.first!r}, {self.second!r}, margin={self.margin:+.4f})"
+        names = ", ".join(map(named, (self.first, self.second), self.texts))
+        return f"Comparison({names}, margin={self.margin:+.4f})"
 
 
 def as_pair(prompts: Sequence[str]) -> list[str]:
@@ -130,7 +135,7 @@ class Comparer:
     """The text side of `compare`, worked out once for any number of images."""
 
     def __init__(self, model: ImageModel, pair: EmbeddingPlan, vocabulary: Tensor) -> None:
-        self._first, self._second = pair.prompts
+        (self._first, self._second), self._texts = pair.prompts, pair.texts
         difference = pair.targets[:1] - pair.targets[1:]
         if not difference.any():
             raise _same_text(*pair.prompts)
@@ -156,6 +161,7 @@ class Comparer:
                 image,
                 self._first,
                 self._second,
+                list(self._texts),
                 grids[0].clone(),
                 float(cosines[0]),
                 float(grids[1:].abs().amax((1, 2)).mean()),

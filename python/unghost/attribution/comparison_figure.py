@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from unghost._utils.plotting import png
-from unghost._utils.text import printable
+from unghost._utils.text import printable, read_as
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
 
@@ -32,7 +32,10 @@ def overlay(result: "Comparison", photo: Image.Image) -> Image.Image:
 def draw_png(result: "Comparison", dpi: int) -> bytes:
     photo, limit = result.image.copy(), result.limit or 1
     photo.thumbnail((700, 700))
-    first, second = printable(result.first, 30), printable(result.second, 30)
+    first, second = (
+        f"{printable(prompt, 30)}\n{read_as(prompt, text, 30)}".rstrip()
+        for prompt, text in zip((result.first, result.second), result.texts, strict=True)
+    )
     preferred = "neither" if result.preferred is None else printable(result.preferred, 30)
 
     def draw() -> Figure:

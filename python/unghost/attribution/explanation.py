@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError
-from unghost._utils.text import printable
+from unghost._utils.text import printable, read_as
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import Projection, Removed
@@ -36,6 +36,11 @@ def verdict(seen: bool, rival: str | None) -> str:
     return said if rival is None else f"{said}; the model prefers {printable(rival)}"
 
 
+def named(prompt: str, text: str) -> str:
+    """For a repr: 'cat', or 'hot_dog' read as “hot dog”."""
+    return f"{prompt!r} {read_as(prompt, text)}".rstrip()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
     """One map per prompt. Tensors are float32 and on the CPU, wherever the model ran."""
@@ -43,6 +48,8 @@ class Explanation:
     image: Image.Image
     """The photo as it was read: upright and RGB."""
     prompts: list[str]
+    texts: list[str]
+    """What went into the template for each prompt, as far as the text window holds it."""
     grids: Tensor
     """[prompts, h, w], at the model's resolution."""
     model: str
@@ -110,6 +117,7 @@ class Explanation:
         prompts = [
             {
                 "prompt": prompt,
+                "text": self.texts[i],
                 "presence": None if self.scores is None else float(self.scores.presence[i]),
                 "seen": seen[i] if seen else None,
                 "rival": rivals[i] if rivals else None,
@@ -141,8 +149,9 @@ class Explanation:
         if self.scores is None:
             return f"Explanation({self.settings.method}, {len(self.prompts)} prompts)"
         verdicts = map(verdict, self.seen.tolist(), self.rivals)
-        first = zip(self.prompts[:8], self.presence, verdicts, strict=False)
-        said = [f"{prompt!r}: {score:.2f} ({why})" for prompt, score, why in first]
+        names = map(named, self.prompts[:8], self.texts)
+        first = zip(names, self.presence, verdicts, strict=False)
+        said = [f"{name}: {score:.2f} ({why})" for name, score, why in first]
         more = ", ..." if len(self.prompts) > len(said) else ""
         return f"Explanation({self.settings.method}, presence={{{', '.join(said)}{more}}})"
 
@@ -154,6 +163,7 @@ def explanations(images: Sequence[Image.Image], maps: Maps) -> Iterator[Explanat
         yield Explanation(
             image,
             list(plan.prompts),
+            list(plan.texts),
             grids.clone(),
             plan.model_name,
             plan.settings,

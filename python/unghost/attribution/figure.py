@@ -14,7 +14,7 @@ from matplotlib.patches import Rectangle
 from PIL import Image, ImageOps
 
 from unghost._utils.plotting import png
-from unghost._utils.text import printable
+from unghost._utils.text import printable, read_as
 from unghost.attribution.explanation import Explanation, verdict
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
@@ -94,8 +94,12 @@ class _Sheet:
             self._distractors(row, middle)
 
     def _label(self, row: int, middle: float) -> None:
-        lines = textwrap.wrap(printable(self._main.prompts[row]), 16, max_lines=3, placeholder="…")
-        self._text(0.14, middle, "\n".join(lines), va="bottom", size=12, weight="bold")
+        prompt = self._main.prompts[row]
+        note = textwrap.wrap(read_as(prompt, self._main.texts[row], 36), 28)
+        self._text(0.14, middle, "\n".join(note), va="bottom", size=8, color=_MUTED)
+        lines = textwrap.wrap(printable(prompt), 16, max_lines=2 if note else 3, placeholder="…")
+        above = middle - 0.14 * len(note)
+        self._text(0.14, above, "\n".join(lines), va="bottom", size=12, weight="bold")
         if self._main.scores is None:
             return
         presence, width = float(self._main.presence[row]), _LEFT - 0.34

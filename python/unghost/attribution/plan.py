@@ -125,6 +125,11 @@ class Plan(ABC):
         """Raw maps and then, if the model has them, evidence, similarity, rivals and standing."""
 
     @property
+    def changed_texts(self) -> dict[str, str]:
+        """The text of each prompt that the model is not given as it stands."""
+        return {p: text for p, text in zip(self.prompts, self.texts, strict=True) if text != p}
+
+    @property
     def bears_half(self) -> bool:
         """Min-max stretches the rounding in a faint map, which calibration dims again."""
         return self.method.bears_half and self.settings.scale == "calibrated"

@@ -17,7 +17,7 @@ from torch import Tensor
 from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution import competition
-from unghost.attribution.explanation import MAX_MAP_VALUES
+from unghost.attribution.explanation import MAX_MAP_VALUES, named
 from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presence import SEEN
@@ -51,6 +51,8 @@ class Segmentation:
     image: Image.Image
     """The photo as it was read: upright and RGB."""
     prompts: list[str]
+    texts: list[str]
+    """What went into the template for each prompt, as far as the text window holds it."""
     leads: Tensor
     """[prompts, h, w], at the model's resolution: how far each prompt is ahead of "none"."""
     presence: Tensor
@@ -118,9 +120,9 @@ class Segmentation:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pixels, as JSON."""
-        keys = "prompt", "presence", "seen", "rival", "area"
+        keys = "prompt", "text", "presence", "seen", "rival", "area"
         presence, seen, areas = (each.tolist() for each in (self.presence, self.seen, self.areas))
-        rows = zip(self.prompts, presence, seen, self.rivals, areas, strict=True)
+        rows = zip(self.prompts, self.texts, presence, seen, self.rivals, areas, strict=True)
         return {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -163,7 +165,7 @@ class Segmentation:
     def __repr__(self) -> str:
         shares = self.areas / self.labels.numel()
         won = [i for i in shares.argsort(descending=True, stable=True).tolist() if shares[i]]
-        parts = [f"{self.prompts[i]!r}: {shares[i]:.1%}" for i in won[:8]]
+        parts = [f"{named(self.prompts[i], self.texts[i])}: {shares[i]:.1%}" for i in won[:8]]
         parts += ["..."] if len(won) > len(parts) else []
         none = float((self.labels == competition.NONE).float().mean())
         return f"Segmentation({', '.join([*parts, f'none: {none:.1%}'])})"
@@ -202,9 +204,9 @@ class Segmenter:
         self._rows = np.unique(first, return_inverse=True)[1].tolist()
         self._repeats = [i for i, earlier in enumerate(first) if earlier != i]
         if self._repeats:
-            named = ", ".join(f"{self._prompts[i]!r:.40}" for i in self._repeats[:5])
-            named += f" and {len(self._repeats) - 5} more" if len(self._repeats) > 5 else ""
-            message = f"A repeated prompt gets no pixels, since the first takes them: {named}."
+            some = ", ".join(f"{self._prompts[i]!r:.40}" for i in self._repeats[:5])
+            some += f" and {len(self._repeats) - 5} more" if len(self._repeats) > 5 else ""
+            message = f"A repeated prompt gets no pixels, since the first takes them: {some}."
             warnings.warn(message, UnghostWarning, stacklevel=4)
         asked = [self._prompts[i] for i in firsts.values()]
         if within is not None:
@@ -227,6 +229,7 @@ class Segmenter:
             yield Segmentation(
                 image,
                 list(self._prompts),
+                [plan.texts[row] for row in rows],
                 own,
                 scores.presence[i, rows],
                 rivals,

@@ -11,7 +11,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from scipy import ndimage
 
 from unghost._utils.plotting import png
-from unghost._utils.text import printable
+from unghost._utils.text import printable, read_as
 from unghost.attribution.explanation import verdict
 
 if TYPE_CHECKING:
@@ -110,17 +110,20 @@ def draw_png(result: "Segmentation") -> bytes:
 
     def entry(i: int) -> Patch:
         name, area, rival = printable(result.prompts[i], 28), int(result.areas[i]), result.rivals[i]
+        note = read_as(result.prompts[i], result.texts[i], 24)
+        below = note and f"\n{note}"
         if area:
             share = area / result.labels.numel()
-            return Patch(facecolor=colours[i] / 255, label=f"{name}: {share:.1%}")
+            return Patch(facecolor=colours[i] / 255, label=f"{name}: {share:.1%}{below}")
         why = "no pixels" if result.seen[i] else verdict(False, rival and printable(rival, 20))
-        return Patch(facecolor="none", edgecolor="#9aa0a6", label=f"{name}: {why}")
+        return Patch(facecolor="none", edgecolor="#9aa0a6", label=f"{name}: {why}{below}")
 
     def draw() -> Figure:
         entries = [entry(i) for i in order[:MOST_NAMES]]
         if len(order) > MOST_NAMES:
             entries.append(Patch(color="none", label=f"and {len(order) - MOST_NAMES:,} more"))
-        height = max(5.5 * min(picture.height / picture.width, 1), 0.22 * len(entries) + 0.5)
+        lines = sum(str(each.get_label()).count("\n") + 1 for each in entries)
+        height = max(5.5 * min(picture.height / picture.width, 1), 0.22 * lines + 0.5)
         width = 5.5 * min(max(picture.width / picture.height, 0.3), 1)
         figure = Figure(figsize=(width + 3, height), layout="constrained")
         axes = figure.add_subplot()

@@ -20,7 +20,7 @@ from unghost.cli.options import (
     with_flag_groups,
     without_flags,
 )
-from unghost.cli.printing import print_line
+from unghost.cli.printing import print_line, print_texts
 
 if TYPE_CHECKING:
     from unghost.attribution.comparison import Comparer
@@ -72,4 +72,5 @@ def compare(
 def _print_summary(summary: dict[str, Any]) -> None:
     preferred = summary["preferred"] or "neither"
     print_line(f"{summary['image']}: prefers {preferred} (margin {summary['margin']:+.4f})")
+    print_texts(dict(zip((summary["first"], summary["second"]), summary["texts"], strict=True)))
     print_line("Wrote " + ", ".join(summary["files"].values()))

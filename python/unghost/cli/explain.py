@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from unghost._utils.claims import require_writable
+from unghost._utils.text import with_text
 from unghost.cli.image_job import ImageJob, Loaded
 from unghost.cli.options import (
     METHOD_HELP,
@@ -18,7 +19,7 @@ from unghost.cli.options import (
     SourceArgument,
     with_flag_groups,
 )
-from unghost.cli.printing import print_line, print_table
+from unghost.cli.printing import print_line, print_table, print_texts
 
 if TYPE_CHECKING:
     from unghost.attribution.presets import Options
@@ -82,11 +83,12 @@ def _print_summary(summary: dict[str, Any]) -> None:
     osp = summary["settings"]["osp"]
     if summary["settings"]["presence"] is None:
         print_line(summary["image"])
+        print_texts({p["prompt"]: p["text"] for p in summary["prompts"]})
     else:
         print_line(summary["image"] + (f" (OMP back end: {osp['backend']})" if osp else ""))
         prompts = summary["prompts"]
         columns = {
-            "prompt": [p["prompt"] for p in prompts],
+            "prompt": [with_text(p["prompt"], p["text"]) for p in prompts],
             "presence": [f"{p['presence']:.2f}" for p in prompts],
             "verdict": [verdict(p["seen"], p["rival"]) for p in prompts],
         }

@@ -21,7 +21,7 @@ from unghost.cli.options import (
     PromptFlags,
     with_flag_groups,
 )
-from unghost.cli.printing import note, print_json, print_line, print_table
+from unghost.cli.printing import note, print_json, print_line, print_table, print_texts
 from unghost.data.accounts import account
 
 if TYPE_CHECKING:
@@ -89,6 +89,7 @@ def _print_pairs(content: dict[str, Any]) -> None:
         for pair in content["pairs"][:20]
     ]
     print_table(("A", "B", "cosine", "A on B after OSP", "B on A after OSP"), rows)
+    print_texts(content["texts"])
 
 
 def _print_study(content: dict[str, Any]) -> None:
@@ -112,3 +113,4 @@ def _print_sources(content: dict[str, Any]) -> None:
     )
     rows.append(("(the prompt's own)", "", f"{content['remainder_share'] - common['share']:.0%}"))
     print_table(("seen in the image", "coefficient", "share of the plain map"), rows)
+    print_texts({content["prompt"]: content["text"]})

@@ -2,9 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from unghost._utils.text import printable
+from unghost._utils.text import list_texts, printable
 
 
 def note(message: str) -> None:
@@ -13,6 +13,11 @@ def note(message: str) -> None:
 
 def print_line(text: str) -> None:
     print(_printable(text))
+
+
+def print_texts(texts: Mapping[str, str]) -> None:
+    for line in list_texts(texts):
+        print_line(line)
 
 
 def print_json(content: object) -> None:

@@ -16,7 +16,7 @@ from unghost.cli.options import (
     SourceArgument,
     with_flag_groups,
 )
-from unghost.cli.printing import note, print_json, print_line
+from unghost.cli.printing import note, print_json, print_line, print_texts
 
 _MOST_SKIPPED_SHOWN = 10
 _INTERRUPTED = 130
@@ -91,6 +91,7 @@ def run(
             **summary
         )
     )
+    print_texts(result.manifest["texts"])
     for each in skipped[:_MOST_SKIPPED_SHOWN]:
         print_line(f"Skipped {each.item}: {each.reason}")
     if len(skipped) > _MOST_SKIPPED_SHOWN:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from unghost._utils.claims import require_writable
+from unghost._utils.text import with_text
 from unghost.cli.explain import OutFlag
 from unghost.cli.image_job import BatchSizeFlag, ImageJob
 from unghost.cli.options import (
@@ -69,7 +70,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
     counts = Counter(box["index"] for box in boxes)
     rows = [
         (
-            p["prompt"],
+            with_text(p["prompt"], p["text"]),
             f"{p['area'] / pixels:.1%}",
             str(counts[i]),
             f"{p['presence']:.2f}",

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from unghost._utils.storage import write_atomically, write_csv, write_json
-from unghost._utils.text import markdown_text
+from unghost._utils.text import list_texts, markdown_text
 
 JSON_FILE, TABLE_FILE, ROWS_FILE = FILES = ("evaluation.json", "table.md", "rows.csv")
 _MOST_SKIPPED_SHOWN = 20
 
 
 def account(content: dict[str, Any]) -> Iterator[str]:
-    """What became of the dataset's images."""
+    """What became of the dataset's images and of its classes' names."""
     counts = [f"{n} {kind.replace('_', ' ')}" for kind, n in content["images"].items() if n]
     yield f"Images: {', '.join(counts)}."
     if (labels := content.get("labels", {})).get("unknown"):
@@ -21,6 +21,9 @@ def account(content: dict[str, Any]) -> Iterator[str]:
             "Classes in them: {present} present, {absent} absent, and {unknown} unknown, which "
             "no figure counts."
         ).format(**labels)
+    if texts := list_texts(content.get("texts", {})):
+        yield from ("", "Classes that the model was given as other text:", "")
+        yield from (f"- {markdown_text(line)}" for line in texts)
     if skipped := content["skipped"]:
         yield from ("", f"Skipped {len(skipped)}:", "")
         for each in skipped[:_MOST_SKIPPED_SHOWN]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import cache, lru_cache
-from itertools import chain, islice, permutations, takewhile
+from itertools import accumulate, chain, islice, permutations, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -211,10 +211,14 @@ def _neighbours(noun: _Noun) -> Iterator[tuple[str, int, bool]]:
 
 @lru_cache(2**15)
 def _parse(text: str) -> _Phrase:
-    listed = _WORD.findall(_OPENING.sub("", text.casefold()))[:_MOST_WORDS]
+    clauses = [_WORD.findall(each) for each in _OPENING.sub("", text.casefold()).split(",")]
+    listed = list(chain(*clauses))[:_MOST_WORDS]
+    # No name runs over a comma: "dog, grass" is not the weed called dog grass.
+    starts = [0, *accumulate(map(len, clauses))]
     nouns, stop = list[_Noun](), len(listed)
     while stop:  # from the end, where English has its nouns; the longest name first
-        spans = (range(start, stop) for start in range(max(0, stop - _LONGEST_NAME), stop))
+        first = max(stop - _LONGEST_NAME, *(start for start in starts if start < stop))
+        spans = (range(start, stop) for start in range(first, stop))
         noun = next(filter(None, (_noun(listed, span) for span in spans)), None)
         nouns += [noun] if noun else []
         stop = noun.span.start if noun else stop - 1

@@ -33,6 +33,8 @@ class Leakage:
     """By Eq. 11, the map of label i holds `cosines[i, j]` times the map of label j."""
 
     labels: list[str]
+    texts: list[str]
+    """What went into the template for each label, as far as the text window holds it."""
     cosines: Tensor
     """[labels, labels], between the plain embeddings."""
     after_osp: Tensor
@@ -64,7 +66,8 @@ class Leakage:
             for i, j in enumerate(closest)
         ]
         header = {"format": "unghost-leakage", "format_version": 1}
-        return header | {"pairs": self.worst(100), "labels": nearest}
+        texts = {a: b for a, b in zip(self.labels, self.texts, strict=True) if a != b}
+        return header | {"pairs": self.worst(100), "labels": nearest, "texts": texts}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write leakage.json and leakage.png."""
@@ -75,7 +78,7 @@ class Leakage:
     def _repr_png_(self) -> bytes:
         from unghost.evaluation.plots import matrix_plot
 
-        return matrix_plot(self.labels, self.cosines.numpy(), self.after_osp.numpy())
+        return matrix_plot(self.texts, self.cosines.numpy(), self.after_osp.numpy())
 
     def __repr__(self) -> str:
         return f"Leakage({len(self.labels)} labels, closest: {self.worst(1)[0]['labels']})"
@@ -91,7 +94,7 @@ def leakage(explainer: Explainer, labels: Iterable[str], **options: Unpack[Optio
             raise UnghostError(f"Leakage between texts does not depend on {name}: leave it out.")
     plan = explainer.embedding_plan(listed, explainer.settings(options), neighbours=False)
     targets, queries = plan.targets, plan.queries
-    return Leakage(listed, targets @ targets.T, queries @ targets.T)
+    return Leakage(listed, plan.texts, targets @ targets.T, queries @ targets.T)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,6 +171,7 @@ def leakage_study(
         "format_version": 1,
         "model": explainer.adapter.name,
         **walk.describe(),
+        "texts": next(iter(plans.values())).changed_texts,
         "arms": [{"arm": arm, **plan.describe()} for (_, arm), plan in plans.items()],
         "correlations": [_correlate(rows, method, arm) for method, arm in plans],
     }

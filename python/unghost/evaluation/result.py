@@ -123,6 +123,7 @@ def measure(
         "format_version": FORMAT_VERSION,
         "model": arms[0].model.name,
         **walk.describe(),
+        "texts": arms[0].plan.changed_texts,
         "source": walk.dataset.origin,
         "cut": cut,
         "faithfulness_steps": faithfulness_steps,

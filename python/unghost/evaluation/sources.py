@@ -38,6 +38,8 @@ class GhostSources:
 
     image: Image.Image
     prompt: str
+    text: str
+    """What went into the template for the prompt, as far as the text window holds it."""
     removed: list[Removed]
     """Words that the model sees in the image, with their weights in the prompt, largest first."""
     total: Tensor
@@ -62,6 +64,7 @@ class GhostSources:
             "format": "unghost-ghost-sources",
             "format_version": 2,
             "prompt": self.prompt,
+            "text": self.text,
             "sources": [entry._asdict() | {"share": share(part)} for entry, part in sources],
             "remainder_share": share(self.remainder),
             "common": {"coefficient": self.common_coefficient, "share": share(self.common)},
@@ -81,7 +84,7 @@ class GhostSources:
         from unghost.evaluation.plots import signed_maps
 
         panels = [
-            (f"{self.prompt}: plain", self.total),
+            (f"{self.text}: plain", self.total),
             ("its own", self.remainder - self.common),
             (f"{self.common_coefficient:+.2f} common to all words", self.common),
         ]
@@ -139,7 +142,8 @@ def ghost_sources(
     maps = raw_maps(vectors)
     if not plan.method.linear:
         maps = maps - raw_maps(-vectors)  # ReLU(x) - ReLU(-x) = x
-    return GhostSources(picture, prompt, removed, maps[0], maps[3:], maps[1], maps[2], common)
+    (text,) = plan.texts
+    return GhostSources(picture, prompt, text, removed, maps[0], maps[3:], maps[1], maps[2], common)
 
 
 def _candidates(space: TextSpace, prompt: str, osp: OSP, max_cosine: float) -> list[str]:

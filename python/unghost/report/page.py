@@ -195,6 +195,7 @@ def _prompts(results: ResultsReader, tally: Tally, listed: list[int]) -> Iterato
         removed = [word for word, _ in results.removed.get(names[number], [])]
         yield {
             "name": names[number],
+            "text": results.texts.get(names[number]),
             **dict(zip(COUNTS, tally.counts[number].tolist(), strict=True)),
             "histogram": tally.histograms[number].tolist(),
             "rivals": tally.rivals[number].most_common(_MOST_RIVALS),

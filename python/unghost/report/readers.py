@@ -77,6 +77,8 @@ class ResultsReader(ABC):
     """A row has a map for each: "plain", "osp" or both."""
     removed: dict[str, Any]
     """Per prompt, what OSP took out of it, if the distractors were the user's own."""
+    texts: dict[str, str]
+    """What the model was given, for the prompts that it was not given as they stand."""
     evaluation: dict[str, Any] | None = None
 
     @abstractmethod
@@ -113,7 +115,7 @@ class _RunReader(ResultsReader):
         manifest, summary = self._run.manifest, self._run.summary
         settings, kept = manifest["settings"], manifest["keep_maps"]
         self.model, self.subject = manifest["model"]["name"], posixpath.basename(storage.root)
-        self.images = summary["images"]
+        self.images, self.texts = summary["images"], manifest.get("texts", {})
         self.removed = (manifest["distractors"] and manifest.get("removed")) or {}
         self.skipped = [(each.item, each.reason) for each in self._run.skipped]
         self.method, self.scale = settings["method"], settings["scale"]
@@ -178,6 +180,7 @@ class _EvaluationReader(ResultsReader):
         self._source, self._has_maps = content.get("source"), self._storage.exists(MAPS_FILE)
         self.model, self.subject = content["model"], content["dataset"]
         self.images, self.removed = content["images"]["used"], {}
+        self.texts = content.get("texts", {})
         self.skipped = [(each["item"], each["reason"]) for each in content["skipped"]]
         self.method, self.scale = first["method"], first["scale"]
         self.threshold = first["threshold"]

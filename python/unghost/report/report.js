@@ -55,6 +55,7 @@ function promptView(prompt) {
   return [
     make("div", { className: "title" }, make("h2", { className: "name" }, prompt.name),
       neighbour(order[at - 1], "← Previous prompt"), neighbour(order[at + 1], "Next prompt →")),
+    ...(prompt.text ? [soft(`Read as “${prompt.text}”.`)] : []),
     ...(rivals.length ? [soft(`Where it is not seen, the model most often prefers ${rivals.join(", ")}.`)] : []),
     ...(prompt.removed.length ? [soft(`OSP removed: ${prompt.removed.join(", ")}`)] : []),
     tiles(prompt, [histogram(prompt.histogram), `${report.score}, 0 to 1 (log counts)`]),

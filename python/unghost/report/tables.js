@@ -13,7 +13,8 @@ function rateColumn(title, part, of, className) {
   };
 }
 const COLUMNS = [
-  { title: "Prompt", value: ({ name }) => name, cell: ({ name }) => make("th", { scope: "row" }, promptLink(name)) },
+  { title: "Prompt", value: ({ name }) => name, cell: ({ name, text }) =>
+    make("th", { scope: "row" }, promptLink(name), ...(text ? [make("small", {}, ` read as “${text}”`)] : [])) },
   rateColumn("Seen", "seen", "rows", ""),
   ...(labelled ? [
     rateColumn("Hallucinated", "hallucinations", "absent", "bad"),

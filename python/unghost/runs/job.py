@@ -139,7 +139,7 @@ class _Job:
                 manifest.require_same(storage, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
             listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
-            listing["classes"] = list(source.classes)
+            listing["classes"], listing["texts"] = list(source.classes), asked["texts"]
             check_lock()  # the model took its time
             sweep(storage)
             if (current := (stored or asked) | listing) != stored:
@@ -254,6 +254,7 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
         },
         "settings": plan.describe(),
         "prompts": plan.prompts[:shared],
+        "texts": plan.changed_texts,
         "distractors": to_json(words) if isinstance(words, Dictionary) else words,
         "vocabulary": shards.checksum(json.dumps(default_vocabulary()).encode()),
         "removed": dict(zip(plan.prompts[:shared], removed, strict=False)),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,11 +69,22 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
         yield f"the prompt {odd[0]!r} is {'missing' if odd[0] in stored['prompts'] else 'new'}"
     elif stored["prompts"] != wanted["prompts"]:
         yield "the prompts are in another order"
+    if odd := _read_otherwise(stored, wanted):
+        yield f"the model may have been given {odd[0]!r:.60} as another text"
     if stored["distractors"] != wanted["distractors"]:
         yield "the distractors differ"
     uses_vocabulary = now["presence"] or now.get("dictionary") == "default"
     if uses_vocabulary and stored["vocabulary"] != wanted["vocabulary"]:
         yield f"unghost {stored.get('unghost')} had another vocabulary"
+
+
+def _read_otherwise(stored: Manifest, wanted: Manifest) -> list[str]:
+    """A class's name is shortened, and the same words are not if they are typed."""
+    if "texts" not in stored:  # from before typed text was left whole
+        return [
+            prompt for prompt in stored["prompts"] if re.search(r",| .*_|_.* |^/|^\d+\.", prompt)
+        ]
+    return [p for p in stored["prompts"] if stored["texts"].get(p) != wanted["texts"].get(p)]
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
