@@ -116,7 +116,7 @@ def test_a_blank_thin_image_favours_neither_anywhere(explainer):
     [
         ({"second": "cat"}, "same text"),
         ({"second": "CAT"}, "same text"),
-        ({"second": ["dog", "bus"]}, "a prompt is text"),
+        ({"second": ["dog", "bus"]}, "give text"),
         ({"osp": OSP(["dog"])}, "leave out osp"),
         ({"scale": "minmax"}, "leave out scale"),
         ({"threshold": 0.5}, "leave out threshold"),

@@ -338,7 +338,7 @@ def test_osp_that_does_nothing_says_so(explainer, osp, message, stop):
     ("prompts", "options", "message"),
     [
         ([], {}, "no prompts"),
-        (None, {}, "list of strings"),
+        (None, {}, "prompts is None"),
         (["cat", " "], {}, "Prompt 2"),
         ([3], {}, "Prompt 1"),
         ("cat", {"method": "GradCam"}, "Did you mean 'gradcam'"),

@@ -125,7 +125,7 @@ def test_text_stays_text_and_nothing_is_overwritten(tmp_path):
     assert (out / "a.labels.png").read_text() == "mine"
     assert [each["prompt"] for each in summary["prompts"]] == HOSTILE
     last = {"prompt": HOSTILE[-1], "presence": 0, "seen": False, "rival": "$wolf$", "area": 0}
-    assert summary["prompts"][-1] == last
+    assert summary["prompts"][-1] == last | {"text": last["prompt"]}
     assert Image.open(io.BytesIO(result._repr_png_())).format == "PNG"
     assert "\x1b" not in repr(result)
 

@@ -81,7 +81,7 @@ def test_a_prompt_that_the_window_cuts_shows_what_is_left(tiny, kind):
 def test_a_datasets_classes_are_shortened_and_shown(explainer, coco, tmp_path):
     dataset, texts = open_dataset(coco), {"sofa, couch": "sofa"}
     assert explainer.explain(photo(), dataset.classes[-1:]).texts == ["sofa"]
-    result = unghost.evaluate(explainer, dataset, protocols="absent", limit=2)
+    result = evaluation.evaluate(explainer, dataset, protocols="absent", limit=2)
     assert result.to_dict()["texts"] == texts
     assert "sofa, couch: read as “sofa”" in result.table()
     run = unghost.run(explainer, coco / "instances.json", out=tmp_path / "run")

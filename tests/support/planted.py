@@ -44,12 +44,15 @@ class World:
     def __init__(self, model, alike=()):
         self._model, self._alike = model, alike
         self._axes = {word: i for i, word in enumerate(default_vocabulary())}
-        self._space = TextSpace(self._embed, "{}")
+        self._space = TextSpace(self, "{}")
 
     def _axis(self, text):
         return self._axes.setdefault(text, len(self._axes))
 
-    def _embed(self, texts, what=None):
+    def kept(self, text):
+        return None
+
+    def __call__(self, texts, what=None):
         vectors = torch.zeros(len(texts), WIDTH)
         vectors[range(len(texts)), [self._axis(text) for text in texts]] = 1
         vectors[:, -1] = 0.1 * torch.tensor([text in self._alike for text in texts])
