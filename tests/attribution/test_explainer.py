@@ -16,6 +16,8 @@ from unghost import OSP, Explainer, UnghostError, UnghostWarning, evaluation
 from unghost.attribution.plan import view_encoder
 from unghost.attribution.settings import Settings
 from unghost.dictionary import default_vocabulary
+from unghost.models.vit.encoder import DualEncoder
+from unghost.models.vit.layers import Block
 
 PROMPTS = ["cat", "hot dog"]
 MAIN_KINDS = list(BUILDERS)[:4]
@@ -98,16 +100,11 @@ def test_a_default_result_does_not_depend_on_order_or_batching(tiny, kind):
 
 
 @pytest.mark.parametrize("method", ["densecam", "legrad"])
-def test_one_forward_pass_however_many_prompts(tiny, method):
-    case = tiny("transformers-clip")
-    calls = []
-    activation = case.model.vision_model.encoder.layers[0].mlp.activation_fn
-    handle = activation.register_forward_hook(lambda *_: calls.append(1))
-    try:
-        case.explainer.explain(photo(), default_vocabulary()[:50], method=method)
-    finally:
-        handle.remove()
-    assert len(calls) == 1
+def test_one_forward_pass_however_many_prompts(tiny, monkeypatch, method):
+    explainer, blocks, forward = tiny("transformers-clip").explainer, [], Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda *a: blocks.append(a[0]) or forward(*a))
+    explainer.explain(photo(), default_vocabulary()[:50], method=method)
+    assert len(blocks) == explainer.adapter.depth
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -202,7 +199,7 @@ def test_training_the_text_tower_is_noticed():
 def test_embeddings_come_from_disk_the_second_time(tiny, monkeypatch):
     case = tiny("transformers-clip")
     expected = case.explainer.explain(photo(), PROMPTS).grids
-    monkeypatch.setattr(case.model, "get_text_features", None)
+    monkeypatch.setattr(DualEncoder, "embed_tokens", None)
     close(
         Explainer.from_model(case.model, case.processor).explain(photo(), PROMPTS).grids, expected
     )

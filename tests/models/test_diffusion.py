@@ -130,7 +130,8 @@ def test_distractors_are_cached_within_a_bound_until_the_weights_change(built, m
     pipeline, rows = copy.deepcopy(built("sd1")[0]), []
     model = wrap_pipeline(pipeline)
     latent = encode(model, (8, 8))
-    pipeline.text_encoder.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    states = text.Text.encode
+    monkeypatch.setattr(text.Text, "encode", lambda t, p: rows.append(len(p)) or states(t, p))
 
     def encoded():
         rows.clear()

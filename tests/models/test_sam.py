@@ -29,7 +29,7 @@ class Scripted(Segmenter):
     """Proposes the same (box, logit, IoU) regions for every point."""
 
     def __init__(self, proposals):
-        super().__init__(torch.nn.Linear(1, 1), 100, "scripted", "")
+        super().__init__(torch.nn.Linear(1, 1), 100, "scripted")
         self.logits = torch.full((len(proposals), 100, 100), -9.0)
         for logits, (mask, logit, _) in zip(self.logits, proposals, strict=True):
             logits[:50][torch.from_numpy(mask)] = logit

@@ -210,7 +210,7 @@ def test_other_distractors_and_other_weights_are_refused(start, photos, tmp_path
     model, processor = BUILDERS["transformers-siglip"](tmp_path)
     model.vision_model.post_layernorm.bias.data += 0.01
     other = unghost.Explainer.from_model(model, processor)
-    with pytest.raises(UnghostError, match="weights differ"):
+    with pytest.raises(UnghostError, match="has other weights"):
         unghost.run(other, photos, "cat", out=tmp_path / "out", osp=OSP(["dog"]))
 
 

@@ -96,6 +96,15 @@ class ScriptedLVLM(LVLM):
     def fingerprint(self):
         return f"weights of {self.name}"
 
+    def _exact_weights(self):
+        return None
+
+    def _layers(self):
+        return []
+
+    def _probe(self):
+        return []
+
     def look(self, images):
         self._call()
         prefixes = []

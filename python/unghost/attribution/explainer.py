@@ -25,6 +25,7 @@ from unghost.dictionary.embedder import TextEmbedder
 from unghost.models.base import Capability, ImageModel
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.loading import load_model, wrap_model
+from unghost.models.probing import Stamp
 from unghost.models.vit.encoder import DualEncoder
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
@@ -36,7 +37,7 @@ class Explainer:
     Make one with `from_pretrained` or `from_model`.
     """
 
-    _text_version: object = None
+    _text_stamp: Stamp | None = None
 
     def __init__(self, adapter: ImageModel) -> None:
         if not isinstance(adapter, ImageModel):
@@ -110,10 +111,14 @@ class Explainer:
         size = checks.whole_number(batch_size, "batch_size")
         batches = batched_until_error(map(load_image, images), size)
         plan = self.plan(as_prompts(prompts), self.settings(options))
-        encode = view_encoder(self.adapter, [plan], half=True)
-        return (
-            each for batch in batches for each in explanations(batch, plan.apply(encode(batch)))
-        )
+        encode, check_model = view_encoder(self.adapter, [plan], half=True), self.adapter.guard()
+
+        def results() -> Iterator[Explanation]:
+            for batch in batches:
+                check_model()  # the caller's code has run since the last batch
+                yield from explanations(batch, plan.apply(encode(batch)))
+
+        return results()
 
     def segment(
         self,
@@ -218,8 +223,9 @@ class Explainer:
         self, prompts: list[str], settings: Settings, *, neighbours: bool = True
     ) -> EmbeddingPlan:
         """Without `neighbours`, no rival that the user did not name costs a text embedding."""
+        (model := self.dual_encoder()).verify_again()
         space = self.text_space(settings.template)
-        return EmbeddingPlan(self.dual_encoder(), space, prompts, settings, neighbours)
+        return EmbeddingPlan(model, space, prompts, settings, neighbours)
 
     def dual_encoder(self, what: str = "This") -> DualEncoder:
         if not self.can(Capability.DENSE_FEATURES):
@@ -229,9 +235,9 @@ class Explainer:
     def text_space(self, template: str) -> TextSpace:
         """Kept until the text tower changes."""
         model = self.dual_encoder()
-        if (version := model.text_version()) != self._text_version:
+        if not (stamp := model.text_stamp()).matches(self._text_stamp):
             self._embedder, self._spaces = TextEmbedder(model), dict[str, TextSpace]()
-            self._text_version = version
+            self._text_stamp = stamp
         if template not in self._spaces:
             self._spaces[template] = TextSpace(self._embedder, template)
         return self._spaces[template]

@@ -28,7 +28,9 @@ from unghost.concepts.prompts import SUBJECT, SUBJECT_OPENING
 from unghost.data.images import ImageLike, load_image
 from unghost.data.sources import ImagesLike, open_images
 from unghost.dictionary import Dictionary, assemble
+from unghost.models.identity import Identity
 from unghost.models.lvlm import LVLM, Loader, ModelLike, Question
+from unghost.models.probing import Stamp
 
 FORMAT, FORMAT_VERSION = "unghost-concepts", 1
 JSON_FILE, TENSOR_FILE, ATLAS_FILE = FILES = "concepts.json", "concepts.safetensors", "atlas.html"
@@ -73,6 +75,9 @@ class ConceptDictionary:
         self.stored, self.loader = stored, loader
         self._source = stored.content["model"] if model is None else model
         self._lvlm: LVLM | None = None
+        self._stamp: Stamp | None = None
+        content = stored.content
+        self._identity = Identity.read(content["model_fingerprint"], content.get("model_behaviour"))
 
     @property
     def names(self) -> list[str]:
@@ -196,18 +201,21 @@ class ConceptDictionary:
             _write(self.stored, Storage(path))
 
     def model(self) -> LVLM:
-        """Loaded on first use."""
-        if self._lvlm is None:
-            self._lvlm = self.require_own(self.loader(self._source))
-        return self._lvlm
+        """Loaded on first use, and checked again whenever it has changed."""
+        model = self._lvlm = self._lvlm or self.loader(self._source)
+        if not (stamp := model.stamp()).matches(self._stamp):
+            self.require_own(model)
+            self._stamp = stamp
+        return model
 
     def require_own(self, model: LVLM) -> LVLM:
-        name = self.stored.content["model"]
-        if model.fingerprint() != self.stored.content["model_fingerprint"]:
+        name, now = self.stored.content["model"], model.identity()
+        if difference := self._identity.difference(now):
             raise UnghostError(
-                f"These concepts were found in {name}, and {model.name} has other weights: "
+                f"These concepts were found in {name}, and {model.name} has {difference}: "
                 "use the original, or discover concepts in this one."
             )
+        self._identity = self._identity.adopt(now, "these concepts")
         return model
 
     def __len__(self) -> int:

@@ -32,7 +32,7 @@ from unghost.concepts.work import open_work
 from unghost.data.sources import Images, ImagesLike, Skipped, open_images
 from unghost.dictionary import as_words
 from unghost.models.auxiliary.sam import Segmenter, load_segmenter
-from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike
+from unghost.models.lvlm import DEFAULT_MODEL, Loader, ModelLike
 
 _COMPANIONS, _NEAREST = 40, 5
 
@@ -215,7 +215,8 @@ def discover_variants(
                 message = f"{len(fit.missing)} of {len(members)} concepts got no vector. "
                 warnings.warn(message + _first_missing(fit), UnghostWarning, stacklevel=3)
             named_in = members if first.concepts is None else None
-            stored = _ground(fit, settings, lvlm, cropper, originals, skipped, named_in)
+            stored = _ground(fit, settings, asker, cropper, originals, skipped, named_in)
+            asker.check_model()
             results.append(ConceptDictionary(stored, loader, lvlm))
         return results
 
@@ -258,7 +259,7 @@ def _first_missing(fit: Fit) -> str:
 def _ground(
     fit: Fit,
     settings: DiscoverySettings,
-    model: LVLM,
+    asker: Asker,
     cropper: Cropper,
     originals: Sequence[Original],
     skipped: Sequence[Skipped],
@@ -271,7 +272,7 @@ def _ground(
     labels = [found.name for found in fit.found]
     names, vectors = _numbered(labels), torch.stack([found.vector for found in fit.found])
     scaled = vectors * torch.tensor([found.norm for found in fit.found])[:, None]
-    words = grounded_words(model, scaled, labels)
+    words = grounded_words(asker.model, scaled, labels)
 
     numbers = {original: i for i, original in enumerate(originals)}
     seen = [named_in[f.name] if named_in else [numbers[p] for p in f.originals] for f in fit.found]
@@ -306,8 +307,9 @@ def _ground(
         for i, found in enumerate(fit.found)
     ]
     content: dict[str, Any] = {
-        "model": model.name,
-        "model_fingerprint": model.fingerprint(),
+        "model": asker.model.name,
+        "model_fingerprint": asker.identity.fingerprint,
+        "model_behaviour": asker.identity.record(),
         "settings": settings.describe(),
         "images": len(originals),
         "skipped": [vars(each) for each in skipped],

@@ -19,6 +19,7 @@ from unghost.concepts import prompts
 from unghost.concepts.crops import Crop, Cropper, Original
 from unghost.concepts.work import Work, key
 from unghost.models.base import portable
+from unghost.models.identity import Identity
 from unghost.models.lvlm import LVLM, Question
 
 _CAPTION_TOKENS = 40
@@ -57,7 +58,8 @@ class Caption:
 class Asker:
     def __init__(self, model: LVLM, work: Work, batch_size: int, run: _Runner) -> None:
         self.model, self._work, self._batch_size, self._run = model, work, batch_size, run
-        self._fingerprint = model.fingerprint()
+        self.identity = model.identity()
+        self._author, self.check_model = _author(work, self.identity), model.guard()
 
     def describe(self, originals: Sequence[Original], *, names: bool, captions: bool) -> None:
         """Have the model name what is in whole images, or caption them, or both."""
@@ -103,6 +105,7 @@ class Asker:
         with progress(stage, total, show=bool(total)) as advance:
             for finished, groups in enumerate(self._run(tasks)):
                 for results in groups:
+                    self.check_model()
                     self._work.put(results)
                 advance(min(self._batch_size, total - finished * self._batch_size))
 
@@ -110,10 +113,24 @@ class Asker:
         return self._key(prompts.guided(*query), crop.digest)
 
     def _key(self, prompt: str, digest: str) -> bytes:
-        return key("answer", self._fingerprint, prompt, digest)
+        return key("answer", self._author, prompt, digest)
 
     def _unpack(self, data: bytes) -> Tensor:
         return torch.from_numpy(np.frombuffer(data, "<f4").reshape(-1, self.model.width).copy())
+
+
+def _author(work: Work, identity: Identity) -> str:
+    """What a model's answers are filed under: its identity as this work first saw it.
+
+    A probe's last digits differ between machines, so an identity cannot be a key itself.
+    """
+    listing, fingerprint = key("models", identity.fingerprint), identity.fingerprint
+    known = work[listing][0] if listing in work else []
+    same = (each for each in known if not Identity.read(fingerprint, each).difference(identity))
+    if (record := next(same, None)) is None:
+        record = identity.record()
+        work.put([(listing, [*known, record], b"")])
+    return key(fingerprint, record).hex()
 
 
 def _describe(

@@ -35,11 +35,12 @@ class EmbeddingCache:
 
 
 class TextEmbedder:
-    """Valid for as long as the text tower's weights stay as they were when it was made."""
+    """Valid for as long as the text tower's stamp stays as it was when this was made."""
 
     def __init__(self, encoder: DualEncoder) -> None:
         self._encoder = encoder
-        self._disk = EmbeddingCache(encoder.text_fingerprint())
+        fingerprint = encoder.text_fingerprint()
+        self._disk = EmbeddingCache(fingerprint) if fingerprint else None
         self._memory: dict[str, tuple[Tensor, str | None]] = {}
 
     def __call__(self, texts: Sequence[str], what: str = "text") -> Tensor:
@@ -70,13 +71,14 @@ class TextEmbedder:
         # Token ids make a better key than text: they also capture the tokenizer.
         tokens = {text: self._encoder.tokenize(text) for text in texts}
         ids_by_key = {_key(each): each.ids for each in tokens.values()}
-        vectors = self._disk.get(list(ids_by_key))
+        vectors = self._disk.get(list(ids_by_key)) if self._disk else {}
         missing = [key for key in ids_by_key if key not in vectors]
         with progress(f"Encoding {what} (once)", len(missing), show=len(missing) > _BATCH) as step:
             for keys in batched(missing, _BATCH):
                 batch = self._encoder.embed_tokens([ids_by_key[key] for key in keys])
                 encoded = dict(zip(keys, batch, strict=True))
-                self._disk.put(encoded)
+                if self._disk:
+                    self._disk.put(encoded)
                 vectors.update(encoded)
                 step(len(keys))
         return {text: (vectors[_key(each)], each.kept_text) for text, each in tokens.items()}

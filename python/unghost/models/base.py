@@ -4,23 +4,24 @@ images -> `preprocess` -> uint8 pixels -> `encoder` -> `Features`, with a view a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
-import xxhash
-from huggingface_hub import errors, try_to_load_from_cache
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
+from unghost.models.identity import Identity
+from unghost.models.probing import Probe, Stamp, observe
+from unghost.models.state import require_loaded
 
 Grid = tuple[int, int]  # rows, columns
+_SAMPLES = 16  # of each weight of a model that only unghost holds
 
 
 class Model(ABC):
@@ -36,7 +37,47 @@ class Model(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes with whatever decides the model's results."""
+        """A hash of the weights. Stored results hold it, so its definition cannot change."""
+
+    @abstractmethod
+    def _layers(self) -> Sequence[nn.Module]:
+        """All that its results pass through, children included."""
+
+    @abstractmethod
+    def _probe(self) -> Sequence[Tensor]:
+        """The outputs of each of its parts for a small fixed input."""
+
+    def _exact_weights(self) -> str | None:
+        """A hash of every bit, unless the fingerprint is one."""
+        return None
+
+    def identity(self) -> Identity:
+        """What it computes now, for results that are stored or made elsewhere."""
+        modules = self._layers()
+        require_loaded(self.name, (w for module in modules for w in module.parameters(False)))
+        behaviour = observe(modules, self._probe, self.device, self._exact_weights)
+        return Identity(self.fingerprint(), behaviour)
+
+    def stamp(self) -> Stamp:
+        """What it computes now, for results that are kept in memory."""
+        return self._stamp_of(self._layers(), self._probe)
+
+    def guard(self) -> Callable[[], None]:
+        """For a job of many steps: a check that the model still computes what it does now."""
+        first = self.stamp()
+
+        def check() -> None:
+            if not self.stamp().matches(first):
+                raise UnghostError(
+                    f"{self.name} was changed in the middle of a job, whose results would mix two "
+                    "models: finish the job first, or start it again."
+                )
+
+        return check
+
+    def _stamp_of(self, modules: Sequence[nn.Module], probe: Probe) -> Stamp:
+        # The user's own model is read whole: only that shows every edit through `.data`.
+        return Stamp(modules, probe, None if self.reload is None else _SAMPLES)
 
 
 class Capability(Enum):
@@ -109,6 +150,7 @@ class ImageModel(Model):
 
     capabilities: ClassVar[frozenset[Capability]]
     resample = Image.Resampling.BICUBIC
+    revision: str | None = None  # the hub's commit that the weights came from, if that is known
 
     @property
     @abstractmethod
@@ -119,10 +161,6 @@ class ImageModel(Model):
     @abstractmethod
     def dtype(self) -> torch.dtype:
         """Of the weights."""
-
-    @property
-    def revision(self) -> str | None:
-        return hub_revision(self.name)
 
     @abstractmethod
     def grid_for(self, size: tuple[int, int] | None) -> Grid:
@@ -166,49 +204,17 @@ def portable(model: M) -> Portable[M]:
                 f"A model on {model.device} cannot be sent to Ray's workers: move it to the CPU "
                 "or cuda:0, or give it by name."
             )
-        return Portable(lambda: model, model.device.type)
+        return Portable(partial(_the_same, lambda: model, model.identity()), model.device.type)
     device = None if model.reload.keywords["device"] is None else model.device.type
     load = partial(model.reload, device=device)
-    return Portable(partial(_the_same, load, model.fingerprint()), device)
+    return Portable(partial(_the_same, load, model.identity()), device)
 
 
-def _the_same(load: Callable[[], M], fingerprint: str) -> M:
+def _the_same(load: Callable[[], M], identity: Identity) -> M:
     model = load()
-    if model.fingerprint() != fingerprint:
+    if difference := identity.difference(model.identity()):
         raise UnghostError(
-            f"A worker's {model.name} has other weights than this process's: give every node "
+            f"Beside this process's, a worker's {model.name} has {difference}: give every node "
             "the same files and the same versions of the libraries."
         )
     return model
-
-
-def hash_of(weights: Iterable[Tensor], description: str) -> str:
-    """`description` is whatever else decides the model's results."""
-    digest = xxhash.xxh3_128(description.encode())
-    for weight in weights:
-        digest.update(f"{weight.dtype}{tuple(weight.shape)}".encode())
-        digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def hub_revision(name: str) -> str | None:
-    """The commit that a hub name was last downloaded at. A folder has none."""
-    if Path(name).is_dir():
-        return None
-    for file in ("config.json", "open_clip_config.json", "model_index.json"):
-        try:
-            if isinstance(path := try_to_load_from_cache(name.removeprefix("hf-hub:"), file), str):
-                return Path(path).parent.name
-        except errors.HFValidationError:
-            break
-    return None
-
-
-def weights_version(name: str, folder: Path) -> str:
-    """Changes with the weights, without reading them. The hub names a folder after its commit."""
-    if not Path(name).is_dir():
-        return f"{name}@{folder.name}"
-    kinds = (".safetensors", ".bin", ".jinja")
-    files = sorted(p for p in folder.iterdir() if p.suffix in kinds and p.is_file())
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return f"{folder.resolve()} {stamps}"

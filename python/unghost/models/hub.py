@@ -33,6 +33,19 @@ def is_cached(name: str, file: str) -> bool:
         return isinstance(try_to_load_from_cache(name, file), str)
 
 
+def revision(name: str) -> str | None:
+    """The commit that a hub name was last downloaded at. A folder has none."""
+    if Path(name).is_dir():
+        return None
+    for file in ("config.json", "open_clip_config.json", "model_index.json"):
+        try:
+            if isinstance(path := try_to_load_from_cache(name.removeprefix("hf-hub:"), file), str):
+                return Path(path).parent.name
+        except errors.HFValidationError:
+            break
+    return None
+
+
 def read_json(name: str, *files: str) -> dict[str, Any]:
     """The first of `files` that the model has."""
     advice = "save the model and its processor there" if Path(name).is_dir() else "check the name"

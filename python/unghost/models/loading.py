@@ -20,6 +20,7 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> ImageModel:
     name = os.path.expanduser(source)
     load = load_diffusion if is_diffusion(name) else load_encoder
     model: ImageModel = load(name, **options)
+    model.revision = hub.revision(model.name)  # now, since a later download moves it
     # A worker elsewhere has another working folder.
     model.reload = partial(load, os.path.abspath(name) if os.path.isdir(name) else name, **options)
     return model

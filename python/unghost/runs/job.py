@@ -135,11 +135,14 @@ class _Job:
                 plan = explainer.plan(every, settings)
             stores = {"keep_maps": self.keep_maps, "segment": self.segment, "within": self.within}
             asked = _describe(explainer.adapter, plan, len(shared)) | stores
+            check_model = explainer.adapter.guard()
             if stored:
                 manifest.require_same(storage, stored, asked)
             unlisted = [vars(each) for each in source.skipped]
             listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
             listing["classes"], listing["texts"] = list(source.classes), asked["texts"]
+            if stored:
+                listing["model"] = manifest.model_from_now_on(stored, asked)
             check_lock()  # the model took its time
             sweep(storage)
             if (current := (stored or asked) | listing) != stored:
@@ -166,6 +169,7 @@ class _Job:
                 closing(self._shards(explainer.adapter, plan, orders, tasks, advance)) as made,
             ):
                 for shard in made:
+                    check_model()
                     shards.commit(storage, shard, check_lock)
             return _finish(storage)
 
@@ -242,6 +246,7 @@ def _truth(source: Source, prompts: list[str], parts: list[str]) -> Truth:
 def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
     words = plan.settings.osp and plan.settings.osp.distractors
     removed = plan.projection.removed if plan.projection else []
+    identity = model.identity()
     return {
         "format": manifest.FORMAT,
         "format_version": manifest.FORMAT_VERSION,
@@ -250,7 +255,8 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
             "name": model.name,
             "revision": model.revision,
             "dtype": str(model.dtype).removeprefix("torch."),
-            "fingerprint": model.fingerprint(),
+            "fingerprint": identity.fingerprint,
+            "behaviour": identity.record(),
         },
         "settings": plan.describe(),
         "prompts": plan.prompts[:shared],

@@ -8,6 +8,7 @@ from typing import Any
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, json_bytes
+from unghost.models.identity import Identity
 
 FILE = "_manifest.json"
 FORMAT, FORMAT_VERSION = "unghost-run", 2
@@ -53,11 +54,22 @@ def require_same(storage: Storage, stored: Manifest, wanted: Manifest) -> None:
         )
 
 
+def model_from_now_on(stored: Manifest, wanted: Manifest) -> dict[str, Any]:
+    identity = _identity(stored).adopt(_identity(wanted), "this run")
+    return {**stored["model"], "behaviour": identity.record()}
+
+
+def _identity(manifest: Manifest) -> Identity:
+    return Identity.read(manifest["model"]["fingerprint"], manifest["model"].get("behaviour"))
+
+
 def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
     old, new = stored["model"], wanted["model"]
-    if old["fingerprint"] != new["fingerprint"]:  # and not the name: a folder may move
-        named = [_changed(key, old[key], new[key]) for key in ("name", "dtype", "revision")]
-        yield "the model's " + next(filter(None, named), "weights differ")
+    first, second = _identity(stored), _identity(wanted)
+    if difference := first.difference(second):  # and not the name: a folder may move
+        keys = ("name", "dtype", "revision") if first.fingerprint != second.fingerprint else ()
+        named = next(filter(None, (_changed(key, old[key], new[key]) for key in keys)), None)
+        yield f"the model's {named}" if named else f"the model has {difference}"
     before, now = _flat(stored["settings"]), _flat(wanted["settings"])
     for key in {**before, **now}:
         if change := _changed(key, before.get(key), now.get(key)):

@@ -1,15 +1,17 @@
 """A text-only chat model from transformers."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from unghost._utils.errors import UnghostError
 from unghost.models import hub
-from unghost.models.base import weights_version
 from unghost.models.checkpoints import load_checkpoint, load_tokenizer, quiet_transformers
 from unghost.models.runtime import choose_device, choose_dtype
+
+_MODEL_FILES = "*.safetensors *.bin *config.json *token* *.model vocab.* merges.* *.jinja"
 
 
 class ChatModel:
@@ -27,7 +29,7 @@ class ChatModel:
         self._device, self._dtype = choose_device(device), choose_dtype(dtype)
         if (config := hub.find(name, "config.json")) is None:
             raise UnghostError(f"{name} has no config.json: give a transformers chat model.")
-        self.fingerprint = f"{weights_version(name, config.parent)} {self._dtype}"
+        self.fingerprint = f"{_version(name, config.parent)} {self._dtype}"
 
     def reply(self, question: str, *, opening: str, max_tokens: int, seed: int) -> str:
         """Sample how a reply goes on after `opening`. A line cut by `max_tokens` is dropped."""
@@ -76,3 +78,15 @@ class ChatModel:
             device=self._device,
         )
         return model, tokenizer
+
+
+def _version(name: str, folder: Path) -> str:
+    """Changes with the model's files, without reading them. The hub names a folder by commit."""
+    if not Path(name).is_dir():
+        return f"{name}@{folder.name}"
+    files = sorted(
+        {path for kind in _MODEL_FILES.split() for path in folder.glob(kind) if path.is_file()}
+    )
+    # Unlike the time of modification, that of the last change survives no copy over the file.
+    stamps = [(file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+    return f"{folder.resolve()} {stamps}"

@@ -3,7 +3,6 @@
 import os
 import pickle
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from unghost._utils.checks import whole_number
 from unghost._utils.errors import UnghostError, import_extra
 from unghost.data.files import describe
 from unghost.models import hub
-from unghost.models.base import weights_version
 from unghost.models.checkpoints import load_checkpoint
 from unghost.models.runtime import choose_device
+from unghost.models.state import State, hash_of
 
 _POINTS = 36  # SAM's usual 1,024 would cost several times the image encoder
 _POINTS_PER_PASS = 4
@@ -33,9 +32,10 @@ _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors")
 
 
 class Segmenter(ABC):
-    def __init__(self, model: Any, side: int, name: str, fingerprint: str) -> None:
+    def __init__(self, model: Any, side: int, name: str) -> None:
         self._model, self._side = model.eval(), side
-        self.name, self.fingerprint = name, fingerprint
+        state = State(list(model.modules()))  # which stays, since only unghost holds the model
+        self.name, self.fingerprint = name, hash_of(state.weights + state.buffers, state.settings)
 
     @torch.no_grad()
     def masks(self, image: Image.Image, most: int) -> list[np.ndarray]:
@@ -142,17 +142,17 @@ def load_segmenter(
 def _load_transformers(name: str, device: torch.device, allow_pickle: bool) -> Segmenter:
     import transformers
 
-    if (config := hub.find(name, "config.json")) is None:
+    if hub.find(name, "config.json") is None:
         raise UnghostError(f"{name} has no config.json: give a SAM model or a checkpoint file.")
     if (kind := hub.read_json(name, "config.json").get("model_type")) != "sam":
         raise UnghostError(f"{name} is of type {kind!r}: use SAM, such as facebook/sam-vit-base.")
     model = load_checkpoint(transformers.SamModel, name, torch.float32, allow_pickle, device=device)
     side = model.config.vision_config.image_size
-    return _TransformersSegmenter(model, side, name, weights_version(name, config.parent))
+    return _TransformersSegmenter(model, side, name)
 
 
 def _load_checkpoint(name: str, device: torch.device, allow_pickle: bool) -> Segmenter:
-    path, shown = Path(name).resolve(), describe(name)
+    shown = describe(name)
     weights = _read_weights(name, allow_pickle)
     positions = weights.get("image_encoder.pos_embed") if isinstance(weights, dict) else None
     if not isinstance(positions, Tensor) or positions.ndim != 4 or positions.size(3) not in _SIZES:
@@ -170,8 +170,7 @@ def _load_checkpoint(name: str, device: torch.device, allow_pickle: bool) -> Seg
         raise UnghostError(f"{shown} has weights that SAM lacks, such as {extra[0]!r}; use SAM's.")
     with hub.explained(name):
         model.to(device)
-    fingerprint = f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}"
-    return _OriginalSegmenter(model, model.image_encoder.img_size, name, fingerprint)
+    return _OriginalSegmenter(model, model.image_encoder.img_size, name)
 
 
 def _read_weights(name: str, allow_pickle: bool) -> Any:

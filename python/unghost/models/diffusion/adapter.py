@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from unghost import ops
@@ -21,11 +21,11 @@ from unghost.models.base import (
     Footprint,
     Grid,
     ImageModel,
-    hash_of,
 )
 from unghost.models.diffusion.attention import HeatMean, Layer, cross_attention_layers, installed
 from unghost.models.diffusion.prompts import KeyProjection, Text, WordQuery, mean_state
 from unghost.models.runtime import evaluating, plain_computation, require_finite
+from unghost.models.state import hash_of
 
 TIMESTEP = 21
 MAX_LATENT_CELLS = 256 * 256  # 2,048 px square
@@ -86,8 +86,21 @@ class Diffusion(ImageModel):
 
     def fingerprint(self) -> str:
         """Changes with any weight that DAAM reads, and with the precision."""
+        return hash_of((weight for part in self._parts() for weight in part.parameters()), "")
+
+    def _parts(self) -> list[nn.Module]:
         names = ("unet", "vae", "text_encoder", *(["text_encoder_2"] if self.xl else []))
-        return hash_of((w for n in names for w in getattr(self.pipeline, n).parameters()), "")
+        return [getattr(self.pipeline, name) for name in names]
+
+    def _layers(self) -> list[nn.Module]:
+        return [module for part in self._parts() for module in part.modules()]
+
+    def _probe(self) -> list[Tensor]:
+        size = self.input_size(self.grid_for((1, 1)))
+        pixels = np.random.RandomState(0).randint(0, 256, (*size, 3)).astype(np.uint8)
+        latent = self.encode(torch.from_numpy(pixels))
+        heat = self.heat(latent, [WordQuery("cat", "a photo of a {}")], None)
+        return [*self._text.probe(), latent.noisy, heat]
 
     def grid_for(self, size: tuple[int, int] | None) -> Grid:
         config, factor = self.pipeline.unet.config, self.pipeline.vae_scale_factor
@@ -154,6 +167,8 @@ class Diffusion(ImageModel):
         self, latent: Latent, queries: Sequence[WordQuery], projection: KeyProjection | None
     ) -> Tensor:
         """Float32 [queries, latent height, latent width], on the CPU."""
+        if projection is not None:
+            self._text.keep_only_for(self._stamp_of(self._text.modules(), self._text.probe))
         rows, columns = latent.grid
         step = min(_MOST_PROMPTS_PER_PASS, max(1, _CELLS_PER_PASS // (rows * columns)))
         with plain_computation(self.device), evaluating(self.pipeline.unet):

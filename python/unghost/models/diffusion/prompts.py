@@ -15,6 +15,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched, progress, shared_length
 from unghost._utils.text import printable
 from unghost.models.checkpoints import quiet_transformers
+from unghost.models.probing import Stamp
 from unghost.models.runtime import evaluating, plain_computation
 
 _LETTER = r"[^\W_]"
@@ -101,7 +102,7 @@ class Text:
         """`options` go to the pipeline's `encode_prompt`."""
         self._pipeline, self._xl, self._options = pipeline, xl, options
         self._cache: OrderedDict[Phrase, Tensor] = OrderedDict()
-        self._version: list[tuple[int, int]] = []
+        self._stamp: Stamp | None = None
 
     @property
     def window(self) -> int:
@@ -151,7 +152,6 @@ class Text:
 
     def word_states(self, phrases: Sequence[Phrase]) -> Tensor:
         """Each word's mean state in its own prompt: float32 [phrases, width], on the CPU."""
-        self._forget_if_weights_changed()
         found = {phrase: self._cache[phrase] for phrase in phrases if phrase in self._cache}
         new = [phrase for phrase in dict.fromkeys(phrases) if phrase not in found]
         spans = {phrase: self.visible_span(phrase) for phrase in new}
@@ -179,12 +179,17 @@ class Text:
         parts = ("text_encoder", "text_encoder_2") if self._xl else ("text_encoder",)
         return nn.ModuleList(getattr(self._pipeline, part) for part in parts)
 
-    def _forget_if_weights_changed(self) -> None:
-        weights = self._encoders().parameters()
-        version = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
-        if version != self._version:
+    def modules(self) -> list[nn.Module]:
+        return list(self._encoders().modules())
+
+    def probe(self) -> list[Tensor]:
+        return [self.encode(["a photo of a quick brown fox"])[0]]
+
+    def keep_only_for(self, stamp: Stamp) -> None:
+        """Forget the words' states if the encoders have changed."""
+        if not stamp.matches(self._stamp):
             self._cache.clear()
-            self._version = version
+            self._stamp = stamp
 
 
 def mean_state(states: Tensor, span: range) -> Tensor:

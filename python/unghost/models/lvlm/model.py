@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched
@@ -15,7 +16,8 @@ from unghost.models.base import Model
 from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 from unghost.models.lvlm.dialogue import ChatTemplate, Dialogue, ImagePrefix, Question
 from unghost.models.lvlm.families import Family
-from unghost.models.runtime import fast_linear_layers
+from unghost.models.runtime import fast_linear_layers, plain_computation
+from unghost.models.state import has_values, hash_of, require_loaded
 
 _MAX_ASPECT = 100  # Qwen's processor refuses slivers, and others round them to no pixels
 _SAMPLED_WEIGHTS = 1024  # of each tensor
@@ -23,6 +25,7 @@ _SAMPLED_WEIGHTS = 1024  # of each tensor
 
 class LVLM(Model):
     def __init__(self, name: str, family: Family) -> None:
+        require_loaded(name, family.model.parameters())
         self.name = name
         self.width: int = family.decoder.config.hidden_size
         self._family, self._model = family, family.model
@@ -39,6 +42,23 @@ class LVLM(Model):
         for signs in sorted(map(_signs, self._model.parameters())):
             digest.update(signs)
         return digest.hexdigest()
+
+    def _exact_weights(self) -> str:
+        weights = filter(has_values, self._model.parameters())
+        return hash_of([], "".join(sorted(hash_of([weight], "") for weight in weights)))
+
+    def _layers(self) -> list[nn.Module]:
+        return list(self._model.modules())
+
+    def _probe(self) -> list[Tensor]:
+        # Smooth, so that it matters little which library resizes it. And no word is generated,
+        # since rounding could choose another.
+        coarse = np.random.RandomState(0).randint(0, 256, (4, 4, 3)).astype(np.uint8)
+        image = Image.fromarray(coarse).resize((96, 64), Image.Resampling.BICUBIC)
+        with plain_computation(self.device):
+            dialogue = self.read([Question(self.look([image])[0], "What is this?")])
+            residuals = dialogue.force([("", "A picture of some colours")])[0].residuals
+            return [residuals, self.logits(residuals[-1])]
 
     def look(self, images: Sequence[Image.Image]) -> list[ImagePrefix]:
         """Run the vision tower, and the language model up to the end of each image."""

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -13,7 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
-from unghost.models.base import Capability, Footprint, Grid, ImageModel, hash_of
+from unghost.models.base import Capability, Footprint, Grid, ImageModel
+from unghost.models.probing import Stamp
 from unghost.models.runtime import (
     evaluating,
     fast_linear_layers,
@@ -21,11 +22,13 @@ from unghost.models.runtime import (
     require_finite,
     upload,
 )
+from unghost.models.state import State, hash_of, require_loaded
 from unghost.models.vit.tower import ForwardPass, VisionTower
 from unghost.models.vit.trace import REGION_LAYERS, Trace
 
 MAX_PATCHES = 64 * 64
 _QUICK_GRID = (3, 3)
+_PROBE_TEXT = "a photo of a quick brown fox, and 2 lazy dogs in the snow. " * 8  # fills the window
 # Well above half precision's drift, well below what a misread architecture gives.
 _LARGEST_EMBEDDING_ERROR = {torch.float16: 0.03, torch.bfloat16: 0.1}
 _LARGEST_FULL_PRECISION_ERROR = 5e-3
@@ -49,11 +52,13 @@ class DualEncoder(ImageModel):
 
     capabilities = frozenset({Capability.DENSE_FEATURES, Capability.ATTENTION_GRADIENTS})
     takes_any_size = False  # whether `_embed_pixels` does, or only the trained one
+    vision_parts: tuple[str, ...]  # the model's children that no text passes through
 
     def __init__(self, model: nn.Module, name: str, pixel_format: PixelFormat) -> None:
         self.model, self.name, self.pixel_format = model, name, pixel_format
         self.resample = pixel_format.resample
         self.may_use_half = False  # for the products of its forward pass, whatever the weights are
+        self._verified: Stamp | None = None
 
     @abstractmethod
     def tower(self) -> VisionTower:
@@ -68,13 +73,6 @@ class DualEncoder(ImageModel):
     @abstractmethod
     def _embed_pixels(self, pixels: Tensor) -> Tensor:
         """The library's own forward pass."""
-
-    @abstractmethod
-    def _text_weights(self) -> Iterable[Tensor]: ...
-
-    @abstractmethod
-    def _text_architecture(self) -> str:
-        """Whatever, besides the weights and the tokens, decides a text's embedding."""
 
     @property
     def device(self) -> torch.device:
@@ -96,8 +94,38 @@ class DualEncoder(ImageModel):
         require_finite(embeddings, f"The text tower of {self.name}")
         return F.normalize(embeddings, dim=-1)
 
-    def text_fingerprint(self) -> str:
-        return hash_of(self._text_weights(), self._text_architecture())
+    def text_fingerprint(self) -> str | None:
+        """Of all that decides an embedding. `None` if the user's own code has a say in that."""
+        state = State(self._towers()[0])
+        tensors = state.weights + state.buffers + state.constants
+        return None if state.runs_own_code else hash_of(tensors, state.settings + self._padding())
+
+    def _padding(self) -> str:
+        """Whatever `_embed_tokens` adds to the tokens."""
+        return ""
+
+    def text_stamp(self) -> Stamp:
+        return self._stamp_of(self._towers()[0], lambda: [self._probe_text()])
+
+    def _layers(self) -> list[nn.Module]:
+        return list(self.model.modules())
+
+    def _towers(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """The modules of the text side, and those of the vision side."""
+        text, vision = list[nn.Module](), list[nn.Module]()
+        for path, module in self.model.named_modules():
+            is_vision = any(part in self.vision_parts for part in path.split("."))
+            (vision if is_vision else text).append(module)
+        return text, vision
+
+    def _probe(self) -> list[Tensor]:
+        with plain_computation(self.device), evaluating(self.model):
+            pixels = self._noise(self.input_size(_QUICK_GRID))
+            return [self._probe_text(), self.encoder(_QUICK_GRID, 0)(pixels).embedding()]
+
+    def _probe_text(self) -> Tensor:
+        with plain_computation(self.device), evaluating(self.model):
+            return self._embed_tokens([self.tokenize(_PROBE_TEXT).ids])
 
     def fingerprint(self) -> str:
         """Changes with any weight, with the precision, and with how pixels are prepared."""
@@ -109,24 +137,13 @@ class DualEncoder(ImageModel):
     def dtype(self) -> torch.dtype:
         return self.tower().stem.kernel.dtype
 
-    @property
-    def revision(self) -> str | None:
-        loaded_at = getattr(getattr(self.model, "config", None), "_commit_hash", None)
-        return loaded_at or super().revision
-
-    def text_version(self) -> tuple[tuple[int, int], ...]:
-        """Cheap, and changes when the text tower is trained, cast, moved or reloaded."""
-        return tuple(
-            (w.data_ptr(), 0 if w.is_inference() else w._version) for w in self._text_weights()
-        )
-
     def with_random_vision(self, seed: int) -> "DualEncoder":
         """A copy whose vision matrices are noise of the trained ones' spread: a control."""
         other = copy.copy(self)
         generator = torch.Generator().manual_seed(seed)
         with plain_computation(self.device):
-            other.model = copy.deepcopy(self.model, {id(w): w for w in self._text_weights()})
-            text = {id(weight) for weight in self._text_weights()}
+            text = {id(w): w for module in self._towers()[0] for w in module.parameters(False)}
+            other.model = copy.deepcopy(self.model, dict(text))
             for weight in other.model.parameters():
                 if weight.ndim > 1 and id(weight) not in text:
                     noise = torch.randn(weight.shape, generator=generator)
@@ -183,6 +200,12 @@ class DualEncoder(ImageModel):
         A `stock` model is the library's own. Any other may have a hook that acts only on many
         patches, as token pruning does, and so it is compared at its trained size.
         """
+        require_loaded(self.name, self.model.parameters())
+        if len(devices := {str(weight.device) for weight in self.model.parameters()}) > 1:
+            raise UnghostError(
+                f"{self.name} is spread over {' and '.join(sorted(devices))}: load it on one "
+                "device, without device_map."
+            )
         with plain_computation(self.device), evaluating(self.model):
             try:
                 tower = self.tower()
@@ -192,6 +215,16 @@ class DualEncoder(ImageModel):
             quick = [self.input_size(_QUICK_GRID)] if stock and self.takes_any_size else []
             if not any(self._agrees(tower, size) for size in (*quick, self._trained_size())):
                 raise self._unsupported("its own forward pass gives another image embedding")
+        self._verified = self._vision_stamp()
+
+    def verify_again(self) -> None:
+        """If its layers may have changed since. Other weights are no matter: they are borrowed."""
+        now = self._vision_stamp()
+        if now.runs_own_code or not now.matches(self._verified):
+            self.verify()
+
+    def _vision_stamp(self) -> Stamp:
+        return Stamp(self._towers()[1], list, samples=0)
 
     def allow_half(self) -> None:
         """Unless float16 moves this model's embedding, as it does where activations overflow."""

@@ -36,16 +36,26 @@ class Affine:
         return self._casts[x.dtype]
 
 
+def _require_no_adapter(module: nn.Module) -> None:
+    if type(module).__module__.startswith("peft."):
+        raise UnghostError(
+            "The vision tower has peft's adapter layers, which are not supported even when merged "
+            "or off: pass the model that merge_and_unload() returns, or unload() for the base."
+        )
+
+
 @dataclass(frozen=True)
 class Linear(Affine):
     gain: Affine | None = None  # LayerScale
 
     @classmethod
     def of(cls, module: nn.Module, gain: Tensor | None = None) -> "Linear":
+        _require_no_adapter(module)
         if not isinstance(module, nn.Linear) or not module.weight.is_floating_point():
+            kind = f"{type(module).__module__}.{type(module).__name__}"
             raise UnghostError(
-                f"The vision tower has a {type(module).__name__} where a plain linear layer "
-                "belongs: merge adapters into the weights, and load the model unquantised."
+                f"The vision tower has a quantised or custom layer, {kind}, which is not "
+                "supported: load the model unquantised, with plain linear layers."
             )
         return cls(module.weight, module.bias, None if gain is None else Affine(gain))
 
@@ -74,6 +84,7 @@ class Norm(Affine):
 
     @classmethod
     def of(cls, module: nn.Module) -> "Norm":
+        _require_no_adapter(module)
         if not isinstance(module, nn.LayerNorm) or module.weight is None:
             raise UnghostError(
                 f"The vision tower normalises with {type(module).__name__}: "

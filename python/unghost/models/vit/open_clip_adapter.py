@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,7 @@ def wrap(model: Any, tokenizer: Any) -> "OpenClipEncoder":
 
 class OpenClipEncoder(DualEncoder):
     model: Any
+    vision_parts = ("visual",)
 
     def __init__(self, model: Any, tokenizer: Any, name: str) -> None:
         open_clip = import_extra("open_clip", "open-clip")
@@ -110,20 +111,6 @@ class OpenClipEncoder(DualEncoder):
 
     def _trained_size(self) -> tuple[int, int]:
         return tuple(self.model.visual.image_size)
-
-    def _text_weights(self) -> Iterable[Tensor]:
-        return (w for key, w in self.model.named_parameters() if not key.startswith("visual."))
-
-    def _text_architecture(self) -> str:
-        fields = ("eps", "approximate", "num_heads", "pool_type", "text_pool_type")
-        causal = getattr(getattr(self.model, "text", self.model), "attn_mask", None) is not None
-        return str(causal) + repr(
-            [
-                (type(module).__name__, [getattr(module, field, None) for field in fields])
-                for key, module in self.model.named_modules()
-                if not key.startswith("visual")
-            ]
-        )
 
 
 def read_tower(visual: Any) -> VisionTower:

@@ -1,7 +1,6 @@
 """CLIP and SigLIP from transformers."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import isqrt
 from typing import Any
 
@@ -71,12 +70,14 @@ def _require_supported(name: str, model_type: str | None) -> None:
 class TransformersEncoder(DualEncoder):
     model: Any
     takes_any_size = True
+    vision_parts = ("vision_model", "visual_projection")
 
     def __init__(self, model: Any, tokenizer: Any, image_config: dict[str, Any], name: str) -> None:
         super().__init__(model, name, _pixel_format(name, image_config))
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UnghostError(f"{name} has no tokenizer files: save its processor beside it.")
         self._tokenizer = tokenizer
+        self.revision = getattr(model.config, "_commit_hash", None)
         self._siglip = model.config.model_type == "siglip"
         self._window = model.config.text_config.max_position_embeddings
 
@@ -132,16 +133,8 @@ class TransformersEncoder(DualEncoder):
         )
         return features.pooler_output
 
-    def _text_weights(self) -> Iterable[Tensor]:
-        yield from self.model.text_model.parameters()
-        if not self._siglip:
-            yield from self.model.text_projection.parameters()
-
-    def _text_architecture(self) -> str:
-        config = self.model.config.text_config
-        fields = ("model_type", "hidden_act", "layer_norm_eps", "num_attention_heads")
-        ends = [config.eos_token_id, self._tokenizer.pad_token_id]
-        return json.dumps([getattr(config, field) for field in fields] + ends)
+    def _padding(self) -> str:
+        return str(self._tokenizer.pad_token_id)
 
 
 def _pixel_format(name: str, config: dict[str, Any]) -> PixelFormat:
