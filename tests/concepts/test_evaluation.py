@@ -7,7 +7,7 @@ from PIL import Image
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes
 from support.tiny_datasets import write_coco
 from support.tiny_scorers import save_tiny_bert
-from unghost import UnghostError, concepts
+from unghost import UnghostError, UnghostWarning, concepts
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +59,14 @@ def test_labels_come_from_any_source_that_has_them(found, classes, judges, tmp_p
     rows = concepts.evaluate(found, dataset, **options, **judges).rows()
     pairs = sorted((row["label"], row["concept"]) for row in rows if row["mode"] == "image")
     assert pairs == sorted(2 * [(name, name) for name in NAMES])
+
+
+def test_an_unknown_subject_and_a_concept_that_is_no_class(found, classes, judges):
+    rows = ["cat/0.png,cat", "cat/1.png,cat;bus", "dog/0.png,beagle", "dog/1.png,[]"]
+    (manifest := classes / "labels.csv").write_text("\n".join(["image,label", *rows]))
+    with pytest.warns(UnghostWarning, match=r"'dog' \(nearest class: 'beagle'\)"):
+        counts = concepts.evaluate(found, manifest, **judges).to_dict()["images"]
+    assert [counts[n] for n in ("used", "with_another_subject", "without_a_known_subject")] == [1, 1, 2]
 
 
 def test_a_coco_file_may_have_its_images_elsewhere(scenes, judges, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -106,3 +107,23 @@ def test_maps_as_bytes():
     assert Overlay(grid, 0.2, 0, "raw").cells == bytes([255])
     large = Overlay(np.tile([0, 0.4], (10, 48)), 0.4, 0.5, "minmax")
     assert (large.height, large.width, set(large.cells)) == (10, 48, {51})
+
+
+def sizes_and_notes(path):
+    content = json.loads(re.search(r'"application/json">(.*?)</script>', path.read_text())[1])
+    return {name: width for name, width, _ in content["photos"]}, content["notes"][-1]
+
+
+@pytest.mark.parametrize("given", ["", "images"])
+def test_a_dataset_that_moved_whole_and_a_photo_that_changed(evaluated, folder, given):
+    moved = shutil.copytree(evaluated.coco, folder / "moved")
+    change(folder, lambda content: content["source"].update(path=str(folder / "gone")))
+    shutil.copy(moved / "images/0000.png", moved / "images/0001.png")
+    widths, note = sizes_and_notes(write_report(folder, images=moved / given))
+    assert widths == {"0000.png": 48, "0001.png": 0, "0002.png": 48, "0003.png": 48}
+    assert "'0001.png' has changed since the evaluation" in note
+
+
+def test_unknown_classes_are_counted(folder, visit):
+    change(folder, lambda content: content["labels"].update(unknown=1234))
+    expect(visit(write_report(folder)).locator("#notes")).to_contain_text("1,234 times")

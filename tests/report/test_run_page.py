@@ -189,3 +189,29 @@ def test_a_run_with_no_shard_yet(small, visit):
     page = visit(write_report(folder))
     expect(page.locator("#notes")).to_contain_text("Images still to do: 4")
     expect(page.locator("main")).to_have_text("There are no rows to show.")
+
+
+def test_what_the_labels_do_not_say_is_shown_as_unknown(small, visit):
+    labelled = [[1, None, None], [None, 0, None], [0, 1, None], [0, None, None]]
+    page = visit(small.report(labelled=labelled, classes=["cat", "dog"]))
+    assert listed(page, "#hallucinations") == [("dog", "tall.png"), ("cat", "Café.png")]
+    expect(page.locator("#totals")).to_contain_text("66.7%hallucinated: 2 of 3 absent")
+    expect(page.locator("#totals")).to_contain_text("58.3%unknown: 7 of 12, with 3 seen")
+    rows = [row.locator("td").all_text_contents()[1:4] for row in page.locator("tbody tr").all()]
+    assert rows == [
+        ["100.0%1 of 1", "100.0%1 of 1", "50.0%2 of 4"],
+        ["50.0%1 of 2", "0.0%0 of 1", "25.0%1 of 4"],
+        ["n/a", "n/a", "100.0%4 of 4"],
+    ]
+    expect(page.locator("#strongest article").nth(1)).to_contain_text("unknown")
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_without_its_classes_a_run_cannot_say_that_a_prompt_is_always_absent(
+    small, visit, recorded
+):
+    classes = small.prompts if recorded else None
+    page = visit(small.report(labelled=[[0, 0, 0]] * 4, classes=classes))
+    expected = "hallucinated: 6 of 12 absent" if recorded else "unknown: 12 of 12, with 6 seen"
+    expect(page.locator("#totals")).to_contain_text(expected)
+    assert ("(3, such as" in page.locator("#notes").inner_text()) != recorded

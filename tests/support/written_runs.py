@@ -21,6 +21,7 @@ def write_run(
     kept=True,
     rivals=None,
     distractors=None,
+    classes=None,
     **settings,
 ):
     """`scores`, and any `labelled` and `rivals`, are [images, prompts]. Images are under `root`.
@@ -44,7 +45,7 @@ def write_run(
         "listed": len(images),
         "unlisted": [{"item": "<b>torn.jpg", "reason": "It is <i>truncated."}],
     }
-    manifest.write(place, content)
+    manifest.write(place, content if classes is None else content | {"classes": classes})
     for number, start in enumerate(range(0, len(images), 256)):
         part = slice(start, start + 256)
         flat = scores[part].ravel()
@@ -62,7 +63,9 @@ def write_run(
         if rivals is not None:
             columns["rival"] = pa.array(rivals[part], pa.list_(pa.string())).flatten()
         if labelled is not None:
-            columns["labelled"] = pa.array(np.asarray(labelled, bool)[part].ravel())
+            columns["labelled"] = pa.array(
+                np.asarray(labelled, float)[part].ravel(), from_pandas=True
+            ).cast(pa.bool_())
         if kept:
             columns["map"] = pa.array(np.arange(flat.size, dtype=np.int32))
         maps = [flat[:, None, None].astype("<f2") * grid.astype("<f2")] if kept else []

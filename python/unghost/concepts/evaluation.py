@@ -3,7 +3,7 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -42,6 +42,8 @@ from unghost.data.sources import (
     open_images,
     open_labelled,
 )
+from unghost.data.truth import Classes
+from unghost.dictionary.strangers import warn_of_strangers
 from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike, Question
 
 _Path = str | os.PathLike[str]
@@ -138,8 +140,9 @@ def compare(
     by_subject = _by_subject(labelled)
     commonest = sorted(by_subject, key=lambda name: (-len(by_subject[name]), name))
     concepts = base.concepts or tuple(commonest[: base.max_concepts])
-    groups = [by_subject[c.casefold()] for c in concepts if c.casefold() in by_subject]
-    if not groups:
+    subjects = dict.fromkeys(_subjects(concepts, labelled).values())
+    if not (groups := [by_subject[subject] for subject in subjects if subject in by_subject]):
+        _warn_of_strangers(concepts, labelled)
         raise UnghostError(f"No image of {labelled.name} has a concept as its main subject.")
     held_out = list(labelled.ids)
     if listed is None:
@@ -183,6 +186,19 @@ def _by_subject(dataset: Labelled) -> dict[str, list[str]]:
     return groups
 
 
+def _subjects(concepts: Iterable[str], dataset: Labelled) -> dict[str, str]:
+    """Each concept, as the main subject of its class's images is called."""
+    classes = Classes(dataset.classes)
+    fitting = {concept: classes.fitting(concept) for concept in concepts}
+    return {c: (readable(own[0][0]) if own else c).casefold() for c, own in fitting.items()}
+
+
+def _warn_of_strangers(concepts: Iterable[str], dataset: Labelled) -> None:
+    classes = Classes(dataset.classes)
+    strangers: dict[str, list[str]] = {c: [] for c in concepts if not classes.fitting(c)}
+    warn_of_strangers(strangers, dataset.classes, "no image is measured as such")
+
+
 def _image(dataset: Labelled, image_id: str) -> Image.Image:
     return dataset.load(image_id)[0]
 
@@ -212,12 +228,17 @@ class _Cases:
         self._dataset, self._ids, self._limit = dataset, ids, limit
         self._seen = frozenset().union(*(each.digests for each in stored))
         # A concept that got no vector is still asked for, and its images count as wrong.
-        self.targets = {
-            name.casefold()
+        concepts = [
+            name
             for content in (each.content for each in stored)
             for name in (*content["missing"], *(c["label"] for c in content["concepts"]))
-        }
+        ]
+        self.subjects = _subjects(concepts, dataset)
+        self.targets = set(self.subjects.values())
         self._only_targets = all(each.content["settings"]["concepts"] for each in stored)
+        if self._only_targets:
+            given = (name for each in stored for name in each.content["settings"]["concepts"])
+            _warn_of_strangers(given, dataset)
         self.skipped = [vars(each) for each in dataset.skipped]
         self.counts = Counter(used=0, unreadable=0, discovered_on=0, with_another_subject=0)
 
@@ -247,7 +268,9 @@ class _Cases:
         name = label and readable(label)
         if digest(image) in self._seen:
             self.counts["discovered_on"] += 1
-        elif name and (name.casefold() in self.targets or not self._only_targets):
+        elif not name:
+            self.counts["without_a_known_subject"] += 1
+        elif name.casefold() in self.targets or not self._only_targets:
             return _Case(image_id, image, name)
         else:
             self.counts["with_another_subject"] += 1
@@ -276,7 +299,7 @@ def _measure(
         for case, residuals, embedding in zip(batch, _ask(model, batch), embeddings, strict=True):
             draw = rng.random()
             for i, each in enumerate(stored):
-                for row in _attribute(each, case, residuals, draw, cases.targets):
+                for row in _attribute(each, case, residuals, draw, cases):
                     if row["words"] and row["mode"] != "text":
                         row["clip_score"] = judges.clip_score(row["words"], embedding)
                     rows[i].append(row)
@@ -324,20 +347,21 @@ def _ask(model: LVLM, batch: Sequence[_Case]) -> list[dict[str, Tensor]]:
 
 
 def _attribute(
-    stored: Stored, case: _Case, residuals: dict[str, Tensor], draw: float, targets: set[str]
+    stored: Stored, case: _Case, residuals: dict[str, Tensor], draw: float, cases: _Cases
 ) -> Iterator[dict[str, Any]]:
     picks = {"random": int(draw * len(stored.vectors))}
     picks |= {mode: int((stored.vectors @ each).argmax()) for mode, each in residuals.items()}
     label = case.label.casefold()
     for mode, pick in picks.items():
         concept = stored.content["concepts"][pick]
+        is_right = cases.subjects[concept["label"]] == label
         yield {
             "image": case.id,
             "label": case.label,
             "mode": mode,
             "concept": concept["name"],
             "words": concept["words"],
-            "top1": float(concept["label"].casefold() == label) if label in targets else None,
+            "top1": float(is_right) if label in cases.targets else None,
             "clip_score": None,
             "bert_score": None,
         }

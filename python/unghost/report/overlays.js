@@ -61,7 +61,8 @@ function verdict(example) {
 // How the verdict compares with the image's labels.
 function outcome(example) {
   const seen = isSeen(example);
-  if (example.labelled === null) return null;
+  if (!report.labelled) return null;
+  if (example.labelled === null) return make("span", { className: "soft" }, "unknown");
   if (example.labelled) return make("span", { className: seen ? "good" : "warn" }, seen ? "labelled" : "missed");
   return make("span", { className: seen ? "bad" : "soft" }, seen ? "hallucinated" : "absent");
 }
@@ -111,7 +112,7 @@ function enlarge(list, rank) {
   $("large-facts").replaceChildren(
     ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)),
     ...fact(SCORE, make("span", {}, `${decimal(example[report.score])}, `, verdict(example))),
-    ...(example.labelled === null ? [] : fact("Labels", outcome(example))));
+    ...(report.labelled ? fact("Labels", outcome(example)) : []));
   if (!$("large").open) $("large").showModal();
 }
 const step = (by) => enlarge(enlarged.list, enlarged.rank + by);

@@ -19,7 +19,7 @@ from unghost._utils.plotting import base64_text, finite, render
 from unghost._utils.storage import Location, Storage, is_url, write_atomically
 from unghost._utils.text import printable
 from unghost.report.readers import Overlay, ResultsReader, open_results
-from unghost.report.tally import COUNTS, ResultRow, Tally
+from unghost.report.tally import COUNTS, ResultRow, Tally, named_counts, unlabelled
 
 PAGE_BYTES = 40_000_000
 MOST_PROMPTS = 20_000
@@ -69,8 +69,8 @@ def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> s
     cut = results.threshold if score == "peak" else _PRESENCE_CUT
     tally = Tally(top, score=score, cut=cut, ghosts=results.evaluation is not None)
     for batch in results.batches():
-        tally.add(batch)
-    totals = dict(zip(COUNTS, tally.counts.sum(0).tolist(), strict=True))
+        tally.add(unlabelled(batch, results.doubted))
+    totals = named_counts(tally.counts.sum(0))
     listed = _listed(tally)
     overall = {name: leaders.by_group([0])[0] for name, leaders in tally.overall.items()}
     found = {name: leaders.by_group(listed) for name, leaders in tally.per_prompt.items()}
@@ -80,6 +80,7 @@ def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> s
         "kind": results.kind,
         "score": score,
         "cut": cut,
+        "labelled": results.has_labels or totals["unknown"] < totals["rows"],
         "totals": {"images": results.images, "prompts": len(tally.prompts), **totals},
         "facts": list(_flat(results.facts)),
         "skipped": {"count": len(results.skipped), "first": results.skipped[:MOST_SKIPPED]},
@@ -196,7 +197,7 @@ def _prompts(results: ResultsReader, tally: Tally, listed: list[int]) -> Iterato
         yield {
             "name": names[number],
             "text": results.texts.get(names[number]),
-            **dict(zip(COUNTS, tally.counts[number].tolist(), strict=True)),
+            **named_counts(tally.counts[number]),
             "histogram": tally.histograms[number].tolist(),
             "rivals": tally.rivals[number].most_common(_MOST_RIVALS),
             "removed": removed[:_MOST_REMOVED] + ["…"] * (len(removed) > _MOST_REMOVED),

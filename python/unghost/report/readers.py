@@ -22,8 +22,8 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.plotting import base64_text
 from unghost._utils.storage import Location, Storage
 from unghost.data.accounts import JSON_FILE, ROWS_FILE
-from unghost.data.datasets import Dataset, open_dataset
 from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, MAPS_FILE, TITLES, lower_is_better
+from unghost.report.photos import Photos
 from unghost.report.tally import ResultRow
 from unghost.runs import shards
 from unghost.runs.folder import Run, is_run
@@ -80,6 +80,10 @@ class ResultsReader(ABC):
     texts: dict[str, str]
     """What the model was given, for the prompts that it was not given as they stand."""
     evaluation: dict[str, Any] | None = None
+    has_labels = True
+    """Whether the dataset has any, though they may say nothing of these prompts."""
+    doubted: Sequence[str] = ()
+    """Prompts that are unknown in every image, whatever their rows say."""
 
     @abstractmethod
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -134,6 +138,15 @@ class _RunReader(ResultsReader):
             self.notes.append(f"The run is not finished. Images still to do: {remaining:,}.")
         if kept is not None:
             self.notes.append(f"The run kept {kept:,} of each image's maps; other rows have none.")
+        self.has_labels = bool(manifest.get("classes"))
+        if "classes" not in manifest and (doubted := _never_present(self.batches())):
+            self.has_labels, self.doubted = True, doubted
+            self.notes.append(
+                "This run marked a prompt as absent even if it was none of the dataset's classes. "
+                f"So the prompts that no image is labelled with ({len(doubted):,}, such as "
+                f"{doubted[0][:60]!r}) count as unknown here. A new run tells the two apart, and "
+                "knows which classes LVIS has checked."
+            )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         # File by file: the dataset's own scanner reads ahead, and holds on to every footer.
@@ -187,6 +200,7 @@ class _EvaluationReader(ResultsReader):
         named = {arm["arm"] for arm in content["arms"]}
         self.arms = [arm for arm in ("plain", "osp") if arm in named]
         self.facts = {name: content[name] for name in _FACTS}
+        self.facts["classes in the images:"] = content.get("labels")
         for arm in content["arms"]:
             self.facts[f"{arm['method']}, {arm['arm']}:"] = {**arm, "arm": None, "method": None}
         self.evaluation = {
@@ -200,6 +214,11 @@ class _EvaluationReader(ResultsReader):
             if self._has_maps
             else f"There is no {MAPS_FILE}, and so there are no overlays: evaluate again for them."
         ]
+        if unknown := content.get("labels", {}).get("unknown"):
+            self.notes.append(
+                f"The labels leave it unknown whether a class is in an image {unknown:,} times. "
+                "Those are never drawn as prompts, and are in no figure."
+            )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The plain arm's rows, whose presence and rivals owe nothing to the user's distractors."""
@@ -219,21 +238,13 @@ class _EvaluationReader(ResultsReader):
         return [list(map(found[row["image"], row["prompt"]].get, self.arms)) for row in rows]
 
     def photo(self, image: str) -> Image.Image:
-        if isinstance(self._dataset, str):
-            raise UnghostError(self._dataset)
-        return self._dataset.load(image).image
+        return self._photos.load(image)
 
     @cached_property
-    def _dataset(self) -> Dataset | str:
-        """Or why it cannot be opened, so that it is tried only once."""
-        if not self._source:
-            return "The evaluation's dataset did not come from a path."
-        path, format, images, split = map(self._source.get, ("path", "format", "images", "split"))
-        try:
-            folder = self._image_folder or images
-            return open_dataset(path, format=format, images=folder, split=split)
-        except UnghostError as error:
-            return str(error)
+    def _photos(self) -> Photos:
+        rows = (r for b in self._scan(["image", "digest"], _BATCH_ROWS) for r in b.to_pylist())
+        digests = {row["image"]: row.get("digest") for row in rows}
+        return Photos(self._source, self._image_folder, digests)
 
     def _scan(self, columns: list[str] | None, size: int) -> Iterator[pa.RecordBatch]:
         if not self._has_maps:
@@ -247,6 +258,16 @@ class _EvaluationReader(ResultsReader):
                 raise UnghostError(
                     f"{self._storage}/{MAPS_FILE} is damaged: copy it again, or delete it."
                 ) from error
+
+
+def _never_present(batches: Iterator[pa.RecordBatch]) -> list[str]:
+    """The prompts that are absent from some image, and present in none."""
+    prompts: dict[bool, set[str]] = {True: set(), False: set()}
+    for batch in batches:
+        for value, found in prompts.items():
+            own = batch["prompt"].filter(pc.equal(batch["labelled"], value))
+            found.update(own.unique().to_pylist())
+    return sorted(prompts[False] - prompts[True])
 
 
 def _metric_tables(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,5 +1,5 @@
 const GALLERIES = {
-  hallucinations: ["Worst hallucinations", `Seen, but not among the image's labels, which may be incomplete. Highest ${report.score} first.`],
+  hallucinations: ["Worst hallucinations", `Seen, where the labels say that it is absent. Highest ${report.score} first.`],
   ghosts: ["Largest ghosts", "Absent prompts whose plain map covers the most. Switch between plain and OSP above."],
   misses: ["Misses", `Labelled, but not seen. Lowest ${report.score} first.`],
   strongest: ["Strongest", `Highest ${report.score} first.`],
@@ -29,7 +29,9 @@ function tiles(counts, ...others) {
     ...others.map(([figure, text]) => tile(figure, text)),
     ...rate("seen", "rows", (n, of) => `seen: ${n} of ${of}`, ""),
     ...rate("hallucinations", "absent", (n, of) => `hallucinated: ${n} of ${of} absent`, "bad"),
-    ...rate("misses", "present", (n, of) => `missed: ${n} of ${of} labelled`, "warn"));
+    ...rate("misses", "present", (n, of) => `missed: ${n} of ${of} labelled`, "warn"),
+    ...(hasUnknown && counts.unknown ? [tile(percent(counts.unknown, counts.rows),
+      `unknown: ${whole(counts.unknown)} of ${whole(counts.rows)}, with ${whole(counts.unknown_seen)} seen`)] : []));
 }
 
 function overview() {

@@ -1,4 +1,5 @@
 const labelled = report.totals.absent + report.totals.present > 0;
+const hasUnknown = report.labelled && report.totals.unknown > 0;
 const collator = new Intl.Collator(undefined, { numeric: true });
 let sorting = { by: labelled ? "Hallucinated" : "Seen", descending: true };
 
@@ -20,6 +21,7 @@ const COLUMNS = [
     rateColumn("Hallucinated", "hallucinations", "absent", "bad"),
     rateColumn("Missed", "misses", "present", "warn"),
   ] : []),
+  ...(hasUnknown ? [rateColumn("Unknown", "unknown", "rows", "")] : []),
   { title: `${SCORE}, 0 to 1`, cell: (prompt) => make("td", {}, histogram(prompt.histogram)) },
 ];
 
@@ -49,9 +51,10 @@ function promptTable(prompts) {
     footer.replaceChildren(paged(body, sorted(prompts), row, 100, 500));
   }
   fill();
-  const rates = " Hallucinated is a share of the images not labelled with it; missed, of those that are.";
+  const rates = labelled ? " Hallucinated is a share of the images known to lack it; missed, of those labelled with it." : "";
+  const unknown = hasUnknown ? " It is unknown where the labels say neither, as for a prompt that is no class." : "";
   return section("Prompts",
-    `A prompt is seen where its ${report.score} is at least ${report.cut}.${labelled ? rates : ""} Bars are on a log scale.`,
+    `A prompt is seen where its ${report.score} is at least ${report.cut}.${rates}${unknown} Bars are on a log scale.`,
     panel("prompts", headers, body), footer);
 }
 

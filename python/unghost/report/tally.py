@@ -19,6 +19,21 @@ OVERALL_PER_TOP = 6
 _TIE_WEIGHT = 1e-12
 
 
+def named_counts(counts: np.ndarray) -> dict[str, int]:
+    """A row of `Tally.counts`, and what is left of it: the rows that the labels say nothing of."""
+    n = dict(zip(COUNTS, counts.tolist(), strict=True))
+    n["unknown"] = n["rows"] - n["absent"] - n["present"]
+    n["unknown_seen"] = n["seen"] - n["hallucinations"] - (n["present"] - n["misses"])
+    return n
+
+
+def unlabelled(batch: pa.RecordBatch, prompts: Sequence[str]) -> pa.RecordBatch:
+    """With `labelled` null in the rows of these prompts."""
+    doubted = pc.is_in(batch["prompt"], pa.array(prompts, batch["prompt"].type))
+    labelled = pc.if_else(doubted, None, batch["labelled"])
+    return batch.set_column(batch.schema.get_field_index("labelled"), "labelled", labelled)
+
+
 class Leaders:
     """The `most` rows with the highest keys in each group. Of equals, the first stays."""
 

@@ -60,7 +60,7 @@ def image_folder(instances: "Instances", images: Path | None) -> ImageFolder:
     places = [root / part, root / "images" / part, root / "images", root]
     places = [images, images / part] if images else places
     urls = {name: entry.url for name, entry in instances.entries.items()}
-    return find_images(urls, places, file, given=images is not None)
+    return find_images(urls, places, None if images else file)
 
 
 def _root_of(file: Path) -> Path:

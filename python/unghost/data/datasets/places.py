@@ -46,9 +46,12 @@ class ImageFolder:
 
 
 def find_images(
-    names: Mapping[str, str | None], places: list[Path], listed_in: Path, *, given: bool
+    names: Mapping[str, str | None], places: list[Path], listed_in: Path | None
 ) -> ImageFolder:
-    """`names` has any URL that says more of a name. `given`: the user named the places."""
+    """`names` has any URL that says more of a name.
+
+    `listed_in` is the file of the names, if the places are guessed from its own.
+    """
     if not names:
         return ImageFolder(places[0])
     tried = []
@@ -61,7 +64,7 @@ def find_images(
                 foreign[name] = url
             else:
                 taken.add(name)
-        folder = _resolve(place, foreign, taken, None if given else listed_in.parent)
+        folder = _resolve(place, foreign, taken, listed_in and listed_in.parent)
         if any(os.path.isfile(on_disk(place, name)) for name in taken):
             return folder
         tried.append(folder)
@@ -69,7 +72,7 @@ def find_images(
         return best
     if doubt := next((doubt for each in tried for doubt in each.doubts.values()), None):
         raise UnghostError(doubt)
-    raise no_images([*names], places, given)
+    raise no_images([*names], places, listed_in is None)
 
 
 def _resolve(
