@@ -66,7 +66,11 @@ def test_an_unknown_subject_and_a_concept_that_is_no_class(found, classes, judge
     (manifest := classes / "labels.csv").write_text("\n".join(["image,label", *rows]))
     with pytest.warns(UnghostWarning, match=r"'dog' \(nearest class: 'beagle'\)"):
         counts = concepts.evaluate(found, manifest, **judges).to_dict()["images"]
-    assert [counts[n] for n in ("used", "with_another_subject", "without_a_known_subject")] == [1, 1, 2]
+    assert [counts[n] for n in ("used", "with_another_subject", "without_a_known_subject")] == [
+        1,
+        1,
+        2,
+    ]
 
 
 def test_a_coco_file_may_have_its_images_elsewhere(scenes, judges, tmp_path):

@@ -330,6 +330,14 @@ def test_a_report_shows_every_photo_and_map(name, images, rows, unghost_says):
             assert base64.b64encode(Path(name, plot).read_bytes()).decode() in str(content)
 
 
+def test_a_report_does_not_take_a_prompt_that_is_no_class_for_absent(unghost_says):
+    unghost_says("report run-list --out page.html")
+    page = Path("page.html").read_text("utf-8")
+    content = json.loads(re.search(r'type="application/json">(.*?)</script>', page, re.S)[1])
+    assert unghost.load_run("run-list").table["labelled"].to_pylist().count(False) == 3  # the bus
+    assert_same(content["totals"], {"present": 3, "absent": 0, "unknown": 3, "hallucinations": 0})
+
+
 @pytest.mark.parametrize(
     ("name", "target", "words"),
     [

@@ -15,7 +15,7 @@ from PIL import Image
 import unghost
 from support.tiny_datasets import CLASSES
 from support.verdicts import impose_verdicts
-from unghost import UnghostError, ops
+from unghost import UnghostError, UnghostWarning, ops
 from unghost.attribution.queries import EmbeddingPlan
 from unghost.attribution.views import Layout, ViewEncoder
 
@@ -123,6 +123,17 @@ def test_coco_gives_the_prompts_and_the_labels(start, coco):
     assert start("plain").table["labelled"].null_count == 33
 
 
+def test_a_prompt_that_is_no_class_is_not_absent(start, coco):
+    with pytest.warns(UnghostWarning) as caught:
+        run = start(images=coco / "instances.json", prompts=["a cat", "couch", "Bus"])
+    (warning,) = (str(each.message) for each in caught)
+    assert "'a cat' (nearest class: 'cat'), 'couch' (nearest class: 'sofa'), so" in warning
+    labelled = run.table["labelled"].to_pylist()
+    assert [set(labelled[i::3]) for i in range(3)] == [{None}, {None}, {True, False}]
+    assert run.manifest["classes"] == list(CLASSES)
+
+
+@pytest.mark.filterwarnings("ignore:No single class")
 def test_a_manifest_gives_each_image_its_own_prompts(start, explainer, coco):
     lines = [
         {"image": "images/0000.png", "prompts": ["a red box", "cat"], "labels": ["A_red_box"]},
