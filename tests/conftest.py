@@ -14,7 +14,18 @@ def pytest_xdist_make_scheduler(config, log):
     """A file stays in one process, which builds its models and servers once."""
     from xdist.scheduler import LoadFileScheduling
 
+    config.option.loadscopereorder = False  # which would start files of a few long tests last
     return LoadFileScheduling(config, log)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither process is left alone at the end."""
+    long = {
+        item.path
+        for item in items
+        if item.get_closest_marker("weights") or "ray_cluster" in item.fixturenames
+    }
+    items.sort(key=lambda item: item.path not in long)
 
 
 @pytest.fixture(scope="session", autouse=True)
