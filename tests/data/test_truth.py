@@ -18,6 +18,7 @@ def said(classes, prompts, labels, parts=(), **known):
     [
         (TENCH, ["tench", TENCH, "Tench"]),
         (f"n01440764 {TENCH}", ["tench", TENCH, f"n01440764 {TENCH}", "n01440764 tench"]),
+        ("dog", ["dog.n.01", "n02084071 dog, domestic dog"]),
         ("traffic_light", ["Traffic light", "traffic_light", " traffic  light"]),
         ("cafe\u0301", ["Café"]),
         ("001.Black_footed_Albatross", ["black footed albatross"]),

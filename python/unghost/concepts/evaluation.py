@@ -42,8 +42,8 @@ from unghost.data.sources import (
     open_images,
     open_labelled,
 )
+from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Classes
-from unghost.dictionary.strangers import warn_of_strangers
 from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike, Question
 
 _Path = str | os.PathLike[str]

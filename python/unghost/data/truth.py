@@ -1,13 +1,12 @@
 """What a dataset's labels say of a prompt in an image: present, absent or unknown."""
 
-import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unghost.data.labels import readable
+from unghost.data.labels import full_name, prompt_text, readable
 from unghost.data.text import visible
 
 if TYPE_CHECKING:
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
 
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
 _NO_CLASS = -1
-_WORDNET_ID = re.compile(r"n\d{8}\b[ ,:-]*")
 
 
 class Classes:
@@ -29,7 +27,7 @@ class Classes:
         self._mentions: dict[str, set[str]] = {}
         for name in self.names:
             whole, short = _spelling(name), _spelling(readable(name))
-            listed = _WORDNET_ID.sub("", whole, count=1)
+            listed = _spelling(full_name(name))
             self._spelt.setdefault(whole, []).append(name)
             self._short.setdefault(short, []).append(name)
             self._mentions[name] = {short, *map(str.strip, listed.split(","))}
@@ -40,8 +38,8 @@ class Classes:
         """The classes that a prompt may name, each with all its spellings in the dataset."""
         if (spelt := _spelling(prompt)) in self._spelt:
             return [self._spelt[spelt]]
-        if spelt not in self._aliases and _WORDNET_ID.match(spelt):
-            spelt = _spelling(readable(prompt))
+        if self._aliases and spelt not in self._aliases:
+            spelt = _spelling(prompt_text(prompt))
         return [self._spelt[whole] for whole in self._aliases.get(spelt, ())]
 
     def mentioned(self, labels: Iterable[str]) -> set[str]:

@@ -22,9 +22,9 @@ from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
 from unghost.data import labels
 from unghost.data.sources import Source, open_source
+from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Truth
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
-from unghost.dictionary.strangers import warn_of_strangers
 from unghost.models.base import ImageModel, portable
 from unghost.runs import manifest, shards
 from unghost.runs.folder import Run, is_run

@@ -70,6 +70,7 @@ def said(path, images=None):
     [
         ("pets cat<pets dog<pets cow<pets", [[1], [2]], "cat dog cow", ["+--", "-+-"]),
         ("Pets cat<pets none<pets", [[1], [2]], "cat none", ["+-", "-+"]),
+        ("pets\x00 cat<pets", [[1]], "cat", ["+"]),
         ("all pets<all cat<pets bus<all", [[2], [3]], "cat bus", ["+-", "-+"]),
         ("cat cat<cat dog<cat", [[1], [2], [0]], "cat dog", ["+-", "-+", "+-"]),
         ("cat cat<cat", [[1], []], "cat", ["+", "-"]),

@@ -18,7 +18,7 @@ from unghost.data.datasets.parents import descendants
 from unghost.data.datasets.places import ImageFolder, find_images
 from unghost.data.datasets.shapes import decode_mask
 from unghost.data.files import describe, warn
-from unghost.data.text import parse_json, read_text
+from unghost.data.text import parse_json, read_text, visible
 
 UNKNOWN_CATEGORY = "its category_id is not among the categories, so no class is known to be absent"
 _LISTS = ("images", "annotations", "categories")
@@ -239,10 +239,10 @@ class Instances:
         names: dict[str, str] = {}
         for number, record in enumerate(records, 1):
             key, name = _key(record.get("id")), record.get("name")
-            if not (key and isinstance(name, str) and name.strip()):
+            if not (key and isinstance(name, str) and (name := visible(name).strip())):
                 item = self._item("category", record, number)
                 self.skipped.append(Skipped(item, "it lacks an id or a name"))
-            elif names.setdefault(key, name.strip()) != name.strip():
+            elif names.setdefault(key, name) != name:
                 raise UnghostError(
                     f"{describe(self.path)}: category {key} is both {names[key]!r} and {name!r}; "
                     "give each its own id."

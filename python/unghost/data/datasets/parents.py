@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from unghost.data.text import visible
+
 
 def descendants(categories: Iterable[tuple[str, object]]) -> dict[str, frozenset[str]]:
     """From each category's name and supercategory, the classes under each one that has any."""
     spellings: dict[str, set[str]] = defaultdict(set)
     above: dict[str, set[str | None]] = defaultdict(set)
     for name, parent in categories:
-        key = parent.strip().casefold() if isinstance(parent, str) else "none"
+        key = visible(parent).strip().casefold() if isinstance(parent, str) else "none"
         spellings[name.casefold()].add(name)
         above[name.casefold()].add(None if key == "none" else key)
     # Roboflow names the parent after the project, which is often named after one of its classes.

@@ -1,7 +1,7 @@
 import pytest
 
 from unghost import UnghostWarning
-from unghost.dictionary.strangers import nearest_class, warn_of_strangers
+from unghost.data.strangers import nearest_class, warn_of_strangers
 
 CLASSES = ["soda", "hot dog", "dog", "person", "couch", "chair", "tv", "motorcycle", "cat, grass"]
 
