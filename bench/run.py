@@ -3,16 +3,21 @@
 python bench/run.py speed FOLDER_OF_PHOTOS   # ends with `host`
 python bench/run.py host FOLDER_OF_PHOTOS
 python bench/run.py growth
+python bench/run.py resume
+python bench/run.py tar
 """
 
+import io
 import math
 import multiprocessing
 import resource
 import sys
+import tarfile
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import count, cycle
 from pathlib import Path
@@ -125,12 +130,7 @@ def host(folder: str, scratch: Path) -> None:
 
 def growth(scratch: Path) -> None:
     """Each size runs in a new process, with the tests' small SigLIP and the default settings."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from support.tiny_models import transformers_siglip
-
-    (model := scratch / "model").mkdir()
-    for part in transformers_siglip(model):
-        part.save_pretrained(model)
+    model = _save_small_model(scratch)
     rng, measured = np.random.default_rng(0), {}
     for size in (1_000, 3_000, 10_000):
         (folder := scratch / f"{size} images").mkdir()
@@ -145,6 +145,74 @@ def growth(scratch: Path) -> None:
             f"{size:,} images: {seconds:.1f} s, {1000 * seconds / size:.2f} ms an image; "
             f"peak memory {megabytes:.0f} MB ({megabytes / first[1] - 1:+.1%})"
         )
+
+
+def _save_small_model(scratch: Path) -> Path:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.tiny_models import transformers_siglip
+
+    (model := scratch / "model").mkdir()
+    for part in transformers_siglip(model):
+        part.save_pretrained(model)
+    return model
+
+
+def resume(scratch: Path) -> None:
+    """Whole runs that find nothing to measure among 100,000 small photos in class folders."""
+    explainer = unghost.Explainer.from_pretrained(_save_small_model(scratch))
+    photos, size = scratch / "photos", 100_000
+    for name in FEW:
+        (photos / name).mkdir(parents=True)
+    for number, name, content in zip(range(size), cycle(FEW), _small_jpegs()):
+        (photos / name / f"{number}.jpg").write_bytes(content)
+
+    def run(case: str) -> None:
+        with _timed(case):
+            result = unghost.run(
+                explainer, photos, out=scratch / "out", folder_labels=True, tiles=1
+            )
+        assert result.summary["images"] == size
+
+    for case in ("The run itself", "The first resume", "Unchanged"):
+        run(case)
+    photos = photos.rename(scratch / "moved")
+    for case in ("Moved", "Unchanged since the move"):
+        run(case)
+    for file in list(photos.rglob("*.jpg")):
+        file.rename(file.with_suffix(".jpeg"))
+    run("Every photo renamed")
+
+
+def tar(scratch: Path) -> None:
+    """A run of one .tar.gz, with the small SigLIP, and the run that then finds it finished."""
+    explainer = unghost.Explainer.from_pretrained(_save_small_model(scratch))
+    explainer.explain(Image.new("RGB", (32, 32)), "cat")
+    for size in (500, 15_000):
+        with tarfile.open(path := scratch / f"{size}.tar.gz", "w:gz") as archive:
+            for number, content in zip(range(size), _small_jpegs(), strict=False):
+                (member := tarfile.TarInfo(f"{number}.jpg")).size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+        for case in ("run", "resumed"):
+            with _timed(f"{size:,} images, {case}"):
+                result = unghost.run(explainer, path, "cat", out=scratch / str(size), tiles=1)
+            assert result.summary["images"] == size
+
+
+def _small_jpegs() -> Iterator[bytes]:
+    rng = np.random.default_rng(0)
+    while True:
+        Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(
+            file := io.BytesIO(), "JPEG"
+        )
+        yield file.getvalue()
+
+
+@contextmanager
+def _timed(case: str) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"{case}: {wall:.2f} s, {cpu:.2f} s of CPU", flush=True)
 
 
 def _measure_run(model: Path, folder: Path) -> tuple[float, float]:
@@ -167,7 +235,7 @@ def _peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    benchmarks = {"speed": speed, "host": host, "growth": growth}
+    benchmarks = {"speed": speed, "host": host, "growth": growth, "resume": resume, "tar": tar}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
     print(machine())

@@ -309,6 +309,24 @@ def test_a_daam_run_resumes_in_its_own_format(unghost_says):
     assert unghost.load_run("run-daam").manifest["format_version"] == 1
 
 
+def test_a_daam_run_follows_its_input_and_is_mended(unghost_says):
+    move_here(Path("run-daam/_manifest.json"))
+    command, rows = COMMANDS["run-daam"], list(stored_rows("run-daam"))
+    Path("photos", rows[0][0]["image"]).rename("photos/renamed.png")
+    unghost_says(command)
+    run = unghost.load_run("run-daam")
+    assert run.table["image"][:2].to_pylist() == ["renamed.png"] * 2
+    for (row, grid), name in zip(rows, run.table["image"].to_pylist(), strict=True):
+        assert np.array_equal(run.map(name, row["prompt"]), grid)
+
+    shutil.rmtree("run-daam")
+    move_here(shutil.copytree(STORED / "run-daam", Path("run-daam")) / "_manifest.json")
+    np.save(maps := "run-daam/_maps/part-000000.npy", np.load(maps) * 0)
+    unghost_says(command)
+    found = unghost.load_run("run-daam").map("renamed.png", "cat")
+    np.testing.assert_allclose(found, rows[0][1], atol=2e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "images", "rows"), [("run", 6, 30), ("run-daam", 3, 6), ("evaluation", 6, 21)]
 )

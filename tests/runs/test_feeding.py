@@ -148,7 +148,7 @@ def test_the_batch_follows_the_devices_memory(explainer, monkeypatch):
 
     def size(gibibytes, rows=1, given=None):
         monkeypatch.setattr(plans, "device_memory", lambda device: gibibytes * 2**30)
-        orders = worker.Orders("", rows, rows, None, given, None)
+        orders = worker.Orders(rows, rows, None, given, None)
         return worker.batch_size(plan, torch.device("cuda"), orders)
 
     assert all(2 * small == large for small, large in pairwise(map(size, (1, 2, 4, 8))))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,12 @@ import pandas as pd
 import pytest
 
 import unghost
-from support.runs import results, stamps
+from support.runs import results, snapshot, stamps
 from unghost import OSP, UnghostError
 from unghost._utils import lock
 from unghost._utils.storage import Storage
-from unghost.attribution.views import ViewEncoder
-from unghost.runs import resume, shards
+from unghost.attribution.methods import DEFINITIONS
+from unghost.runs import files, shards
 
 # For each line of input, a fork runs the command, and stops for good just before the file of that
 # name would take its place. Forking saves importing the libraries again.
@@ -42,14 +43,6 @@ for line in sys.stdin:
         os._exit(main(sys.argv[1:]))
     print(os.waitstatus_to_exitcode(os.wait()[1]), "is its status", flush=True)
 """
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The number of images in each forward pass."""
-    counts, encode = [], ViewEncoder.encode
-    monkeypatch.setattr(ViewEncoder, "encode", lambda c, s: counts.append(len(s)) or encode(c, s))
-    return counts
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -165,7 +158,6 @@ def test_added_and_mended_images_are_picked_up(start, photos, tmp_path, encoded)
     assert start().summary["shards"] == 4
     (photos / "0004.png").write_bytes(good)
     (photos / "0000 first.png").write_bytes(good)
-    (photos / "0009.png").unlink()
     run = start(shard_size=50)
     assert sum(encoded) == 10 + 2
     assert run.summary == {"images": 12, "rows": 36, "skipped": 0, "shards": 5, "remaining": 0}
@@ -201,6 +193,40 @@ def test_another_presence_is_refused(start, tmp_path):
         start()
 
 
+@pytest.mark.parametrize("method", ["densecam", "legrad"])
+def test_another_definition_of_the_method_is_refused(start, tmp_path, monkeypatch, method):
+    recorded = start(method=method).manifest["definition"]
+    monkeypatch.setitem(DEFINITIONS, "cam", "cam-v9")
+    start(method=method)
+    monkeypatch.setitem(DEFINITIONS, method, "next")
+    before = snapshot(tmp_path / "out")
+    with pytest.raises(UnghostError, match=rf"method was '{recorded}'.*read but not resumed"):
+        start(method=method)
+    assert snapshot(tmp_path / "out") == before
+    assert unghost.load_run(tmp_path / "out").table.num_rows == 33
+
+
+@pytest.mark.parametrize(
+    ("name", "started"),
+    [
+        *(
+            (name, False)
+            for name in ("_manifest.json", "_stamps.bin", "_maps", "_maps/part-000000.npy")
+        ),
+        *product(("_skipped.csv", "part-000007.parquet"), (False, True)),
+    ],
+)
+def test_the_users_file_under_one_of_our_names_is_left_alone(start, tmp_path, name, started):
+    if started:
+        start()
+    (file := tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(b"image,reason\r\nmine.png,too dark\r\n")
+    before = snapshot(tmp_path / "out")
+    with pytest.raises(UnghostError, match=f"{name.split('/')[0]}.*(another --out|move it away)"):
+        start()
+    assert snapshot(tmp_path / "out") == before
+
+
 def test_other_distractors_and_other_weights_are_refused(start, photos, tmp_path):
     from support.tiny_models import BUILDERS
 
@@ -214,28 +240,7 @@ def test_other_distractors_and_other_weights_are_refused(start, photos, tmp_path
         unghost.run(other, photos, "cat", out=tmp_path / "out", osp=OSP(["dog"]))
 
 
-def test_a_moved_dataset_resumes_and_another_with_its_names_does_not(start, photos, tmp_path):
-    start()
-    other = shutil.copytree(photos, tmp_path / "other")
-    for file in other.iterdir():
-        shutil.copy(photos / "0010.png", file)
-    with pytest.raises(UnghostError, match="a run of other images"):
-        start(images=other)
-    run = start(images=photos.rename(tmp_path / "moved"))
-    assert (run.summary["shards"], run.image("0001.png").size) == (4, (48, 36))
-
-
-def test_a_new_prompt_for_a_finished_image_is_not_dropped_silently(start, coco):
-    (manifest := coco / "list.csv").write_text("image,prompt\nimages/0000.png,cat\n")
-    start(images=manifest, prompts=None)
-    manifest.write_text(manifest.read_text() + "images/0001.png,dog\n")
-    assert start(images=manifest, prompts=None).table["prompt"].to_pylist() == ["cat", "dog"]
-    manifest.write_text(manifest.read_text() + "images/0000.png,dog\n")
-    with pytest.raises(UnghostError, match=r"0000\.png' with other prompts"):
-        start(images=manifest, prompts=None)
-
-
-def test_foreign_damaged_and_newer_folders_are_named(start, tmp_path):
+def test_foreign_and_newer_folders_are_named(start, tmp_path):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/part-000000.parquet").write_text("theirs")
     with pytest.raises(UnghostError, match="holds other data"):
@@ -243,10 +248,6 @@ def test_foreign_damaged_and_newer_folders_are_named(start, tmp_path):
     with pytest.raises(UnghostError, match=r"has no _manifest\.json"):
         unghost.load_run(tmp_path / "nowhere")
     manifest, out = start().manifest, tmp_path / "out"
-    (out / "part-000001.parquet").write_bytes(b"PAR1")
-    for use in (start, lambda: unghost.load_run(out).table):
-        with pytest.raises(UnghostError, match=r"part-000001\.parquet is damaged"):
-            use()
     (out / "_manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(UnghostError, match="format version 3: upgrade"):
         start()
@@ -307,7 +308,7 @@ def test_a_lease_lost_during_an_upload_commits_no_rows_without_maps(start, monke
         write(self, name, content)
         if name == shards.array_name(shards.MAPS_FOLDER, 1):
             write(self, lock.LEASE_FILE, b'{"token": "theirs"}')
-            resume.sweep(self)
+            files.sweep(self)
 
     monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(Storage, "write", write_and_be_taken_over)

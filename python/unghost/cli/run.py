@@ -36,6 +36,9 @@ def run(
     folder_labels: Annotated[
         bool, Option("--folder-labels", help="Label each image with its top folder's name.")
     ] = False,
+    prune: Annotated[
+        bool, Option("--prune", help="Drop the rows of finished images that are no longer given.")
+    ] = False,
     keep_maps: Annotated[
         int | None, Option(help="Store only this many maps an image: the most present prompts'.")
     ] = None,
@@ -58,7 +61,7 @@ def run(
     """Measure every prompt on every image of a dataset, into Parquet shards."""
     from unghost._utils.storage import Storage
     from unghost.attribution.explainer import DeferredExplainer
-    from unghost.runs import job
+    from unghost.runs import files, job
 
     options, storage = maps.options(method, osp), Storage(out)
     given = prompts.given()
@@ -70,6 +73,7 @@ def run(
             out=out,
             image_root=images,
             folder_labels=folder_labels,
+            prune=prune,
             keep_maps=keep_maps,
             segment=segment,
             within=within,
@@ -95,5 +99,5 @@ def run(
     for each in skipped[:_MOST_SKIPPED_SHOWN]:
         print_line(f"Skipped {each.item}: {each.reason}")
     if len(skipped) > _MOST_SKIPPED_SHOWN:
-        print_line(f"All are listed in {storage}/{job.SKIPPED_FILE}")
+        print_line(f"All are listed in {storage}/{files.SKIPPED_FILE}")
     note(f"The results are in {storage}. Browse them: unghost report {storage}")

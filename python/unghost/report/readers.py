@@ -25,8 +25,8 @@ from unghost.data.accounts import JSON_FILE, ROWS_FILE
 from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, MAPS_FILE, TITLES, lower_is_better
 from unghost.report.photos import Photos
 from unghost.report.tally import ResultRow
-from unghost.runs import shards
 from unghost.runs.folder import Run, is_run
+from unghost.runs.shelf import MapRow, Shelf
 
 _BATCH_ROWS, _GRIDS_AT_ONCE = 65_536, 1024
 # Parquet's reader passes over a column that a file lacks, as older ones lack "rival".
@@ -115,8 +115,9 @@ class _RunReader(ResultsReader):
     report_name = "_report.html"
 
     def __init__(self, storage: Storage, images: Location | None) -> None:
-        self._storage, self._run = storage, Run(storage, images)
+        self._run = Run(storage, images)
         manifest, summary = self._run.manifest, self._run.summary
+        self._shelf = Shelf(storage, manifest)
         settings, kept = manifest["settings"], manifest["keep_maps"]
         self.model, self.subject = manifest["model"]["name"], posixpath.basename(storage.root)
         self.images, self.texts = summary["images"], manifest.get("texts", {})
@@ -149,16 +150,10 @@ class _RunReader(ResultsReader):
             )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        # File by file: the dataset's own scanner reads ahead, and holds on to every footer.
-        dataset, columns = self._run.dataset, [*_COLUMNS, "shard", "map"]
-        for file in dataset.files:
-            try:
-                with dataset.filesystem.open_input_file(file) as stream:
-                    yield from pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, columns=columns)
-            except (OSError, pa.ArrowInvalid) as error:
-                raise UnghostError(
-                    f"{self._storage}/{posixpath.basename(file)} cannot be read: copy it again."
-                ) from error
+        columns = [*dict.fromkeys([*_COLUMNS, "shard", *MapRow._fields])]
+        for number in self._shelf.account().numbers:
+            file = pq.ParquetFile(pa.BufferReader(self._shelf.rows_file(number)))
+            yield from file.iter_batches(_BATCH_ROWS, columns=columns)
 
     def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
         return [[self._map(row)] for row in rows]
@@ -167,7 +162,7 @@ class _RunReader(ResultsReader):
         if row["map"] is None:
             return None
         # Only raw maps have a map_scale, and they are drawn up to their own peak.
-        grid = shards.read_map(self._storage, row["shard"], row["map"])
+        grid = self._shelf.map(row["shard"], MapRow.of(row))
         return Overlay(grid, row["peak"], row["area"], self.scale)
 
     def photo(self, image: str) -> Image.Image:

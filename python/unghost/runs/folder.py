@@ -1,7 +1,7 @@
 """Reading a run's folder. It needs neither the model nor torch."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
 from copy import deepcopy
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from PIL import Image
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Location, Storage
 from unghost.data.datasets import Skipped
-from unghost.data.sources import Item, decode, readers
+from unghost.data.sources import Item, Shuffled, decode
 from unghost.runs import manifest, shards
+from unghost.runs.shelf import Account, MapRow, Shelf
 
 _SHARDS_KEPT_OPEN = 4
 _SEEN_IN_VERSION_1 = 0.5
@@ -47,11 +48,13 @@ class Run:
 
     def __init__(self, storage: Storage, image_root: Location | None = None) -> None:
         self._storage, self._manifest = storage, manifest.read(storage)
-        self._numbers = shards.finished(storage)
+        self._shelf = Shelf(storage, self._manifest)
         self._root = os.path.expanduser(image_root or self._manifest["root"])
         remember = lru_cache(_SHARDS_KEPT_OPEN)
-        self._ledger = remember(partial(shards.read_ledger, storage))
-        self._map_index = remember(partial(shards.read_map_index, storage))
+        self._ledger = remember(self._shelf.ledger)
+        columns = ["image", "prompt", *MapRow._fields]
+        self._map_index = remember(partial(self._shelf.rows, columns=columns))
+        self._photos = Shuffled(self._root, self._members, at_once=False)
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -60,42 +63,42 @@ class Run:
 
     @cached_property
     def dataset(self) -> "pa.dataset.Dataset":
-        """The rows, one for each image and prompt, read only when scanned."""
+        """The rows, one for each image and prompt, in no memory until they are scanned."""
         import pyarrow.dataset
 
-        files = [self._storage.path(shards.rows_name(number)) for number in self._numbers]
+        for number in (numbers := self._whole.numbers):
+            self._shelf.rows_file(number)
+        files = [self._storage.path(shards.rows_name(number)) for number in numbers]
         filesystem = self._storage.filesystem if self._storage.folder is None else None
-        schema = shards.SCHEMAS[self._manifest["format_version"]]
-        return pyarrow.dataset.dataset(files, schema, "parquet", filesystem)
+        checked = pyarrow.dataset.ParquetFileFormat(page_checksum_verification=True)
+        return pyarrow.dataset.dataset(files, self._shelf.schema, checked, filesystem)
 
     @cached_property
     def table(self) -> pa.Table:
         """All rows, in memory."""
-        columns = {name: pc.field(name) for name in shards.SCHEMA.names}
+        parts = list(map(self._shelf.rows, self._whole.numbers))
+        table = pa.concat_tables(parts or [self._shelf.schema.empty_table()])
         if self._manifest["format_version"] == 1:
-            columns["seen"] = pc.field("presence") >= _SEEN_IN_VERSION_1
-            columns["rival"] = pc.scalar(pa.scalar(None, pa.string()))
-        try:
-            return self.dataset.to_table(columns)
-        except pa.ArrowInvalid:
-            list(self._ledgers())  # names the damaged file, and the remedy
-            raise
+            seen = pc.greater_equal(table["presence"], _SEEN_IN_VERSION_1)
+            table = table.append_column("seen", seen)
+            table = table.append_column("rival", pa.nulls(len(table), pa.string()))
+        return table
 
     @property
     def skipped(self) -> list[Skipped]:
         """What got no rows, each with `.item` and `.reason`."""
         unlisted = [Skipped(**each) for each in self._manifest["unlisted"]]
-        return unlisted + self._account[1]
+        return unlisted + self._whole.skipped
 
     @property
     def summary(self) -> dict[str, int]:
         """Counts of images, rows, skipped, shards, and of the images that are still remaining."""
-        shard_of, bad, rows = self._account
+        numbers, shard_of, bad, rows, _ = self._whole
         return {
             "images": len(shard_of),
             "rows": rows,
             "skipped": len(self.skipped),
-            "shards": len(self._numbers),
+            "shards": len(numbers),
             "remaining": max(0, self._manifest["listed"] - len(shard_of) - len(bad)),
         }
 
@@ -111,7 +114,7 @@ class Run:
                 f"The map of {prompt!r} on {image!r} is not among the "
                 f"{self._manifest['keep_maps']} kept for each image: draw it with `explain`."
             )
-        stored = shards.read_map(self._storage, number, rows[0]["map"])
+        stored = self._shelf.map(number, MapRow.of(rows[0]))
         return stored.astype(np.float32) * np.float32(rows[0]["map_scale"])
 
     def label_map(self, image: str) -> LabelMap:
@@ -124,38 +127,47 @@ class Run:
         index = self._map_index(number)
         prompts = index["prompt"].filter(pc.equal(index["image"], image)).to_pylist()
         place = [entry.id for entry in self._ledger(number).entries].index(image)
-        labels = shards.read_map(self._storage, number, place, shards.LABEL_MAPS_FOLDER)
+        labels = self._shelf.label_map(number, place)
         return LabelMap(labels.astype(np.int64), prompts)
 
     def image(self, image: str) -> Image.Image:
         """The photo, upright and RGB, read again from where the run found it."""
         entry = next(e for e in self._ledger(self._shard_of(image)).entries if e.id == image)
-        (read,) = readers(self._root, [Item(entry.id, entry.file, entry.span)])
-        if shards.checksum(data := read()) != entry.checksum:
+        data = self._photos.read(Item(entry.id, entry.file, entry.span))
+        if shards.checksum(data) != entry.checksum:
             raise UnghostError(f"{image!r} has changed since the run, so its maps do not fit it.")
         return decode(data, image)
 
+    def _members(self, tar: str) -> list[Item]:
+        entries = (e for number in self._tars[tar] for e in self._ledger(number).entries)
+        return [Item(e.id, e.file, e.span) for e in entries if e.file == tar]
+
+    @cached_property
+    def _tars(self) -> dict[str, list[int]]:
+        """The shards that have images from each."""
+        found = defaultdict(list)
+        for number in self._account.numbers:
+            for tar in {entry.file for entry in self._ledger(number).entries if entry.span}:
+                found[tar].append(number)
+        return found
+
     def _shard_of(self, image: str) -> int:
-        if image not in self._account[0]:
+        if image not in self._account.shard_of:
             reason = next((s.reason for s in self.skipped if s.item == image), None)
             why = f"it was skipped: {reason}" if reason else "spell it as the column `image` does."
             raise UnghostError(f"The run has no image {image!r}; {why}")
-        return self._account[0][image]
-
-    def _ledgers(self) -> Iterator[tuple[int, shards.Ledger]]:
-        return ((number, shards.read_ledger(self._storage, number)) for number in self._numbers)
+        return self._account.shard_of[image]
 
     @cached_property
-    def _account(self) -> tuple[dict[str, int], list[Skipped], int]:
-        """Each image's shard; the images that were skipped, and not mended since; the rows."""
-        shard_of: dict[str, int] = {}
-        bad: dict[str, Skipped] = {}
-        rows = 0
-        for number, ledger in self._ledgers():
-            shard_of.update((entry.id, number) for entry in ledger.entries)
-            bad.update((each.item, each) for each in ledger.skipped)
-            rows += ledger.rows
-        return shard_of, [each for each in bad.values() if each.item not in shard_of], rows
+    def _account(self) -> Account:
+        return self._shelf.account()
+
+    @property
+    def _whole(self) -> Account:
+        """For what speaks of all shards. One image's map needs only its own to be whole."""
+        if self._account.damage:
+            raise self._account.damage
+        return self._account
 
     def __repr__(self) -> str:
-        return f"Run({str(self._storage)!r}, {len(self._numbers)} shards)"
+        return f"Run({str(self._storage)!r}, {len(self._shelf.numbers)} shards)"

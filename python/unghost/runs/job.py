@@ -2,36 +2,45 @@
 
 import json
 import math
-from collections.abc import Callable, Generator, Iterable
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
+from itertools import accumulate, groupby, islice
+from operator import itemgetter
 from typing import Unpack
 
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.lock import exclusive
-from unghost._utils.loops import progress
-from unghost._utils.storage import Location, Storage, csv_bytes
+from unghost._utils.loops import batched
+from unghost._utils.storage import Location, Storage
 from unghost.attribution import presence
 from unghost.attribution.competition import part_prompts
 from unghost.attribution.explainer import Explainer
+from unghost.attribution.methods import DEFINITIONS
 from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
 from unghost.data import labels
-from unghost.data.sources import Source, open_source
+from unghost.data.sources import Item, Reader, Source, open_source, readers
+from unghost.data.sources.items import is_compressed
 from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Truth
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
 from unghost.models.base import ImageModel, portable
-from unghost.runs import manifest, shards
-from unghost.runs.folder import Run, is_run
-from unghost.runs.resume import Remainder, Task, earlier_run, readable, sweep
-from unghost.runs.worker import Orders, Worker
+from unghost.runs import files, manifest, shards
+from unghost.runs.completion import complete
+from unghost.runs.folder import Run
+from unghost.runs.matching import why_unreadable
+from unghost.runs.questions import Questions
+from unghost.runs.resume import Remainder
+from unghost.runs.stamps import Stamps
+from unghost.runs.worker import Orders, Task, Worker
 
-SKIPPED_FILE = "_skipped.csv"
+_MOST_BYTES_A_PARCEL = 2**28
 _MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD, _BYTES_A_ROW = 256, 2**27, 100
 
 
@@ -43,6 +52,7 @@ def run(
     out: Location,
     image_root: Location | None = None,
     folder_labels: bool = False,
+    prune: bool = False,
     keep_maps: int | None = None,
     segment: bool = False,
     within: str | None = None,
@@ -53,7 +63,7 @@ def run(
     workers: int | None = None,
     **options: Unpack[Options],
 ) -> Run:
-    """Measure every prompt on every image. The same call resumes, and picks up new images.
+    """Measure every prompt on every image. The same call resumes, and follows the input.
 
     Args:
         explainer: The model.
@@ -62,6 +72,7 @@ def run(
         out: A folder, or a URL that fsspec or pyarrow writes.
         image_root: Where the images of a manifest or a COCO file are, if not beside it.
         folder_labels: Label each image with the name of its top folder.
+        prune: Drop the rows of finished images that the input no longer has, and do not refuse.
         keep_maps: Store the maps of only this many prompts for each image, the most present.
         segment: Also store each image's label map, in which its prompts compete for the cells.
         within: Store label maps of the prompts as parts of this whole, such as "person".
@@ -76,16 +87,18 @@ def run(
     """
     if not isinstance(explainer, Explainer):
         raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
-    if not isinstance(segment, bool):
-        raise UnghostError(f"segment must be True or False, not {segment!r}.")
+    for name, flag in {"segment": segment, "prune": prune}.items():
+        if not isinstance(flag, bool):
+            raise UnghostError(f"{name} must be True or False, not {flag!r}.")
     segment = segment or within is not None
-    job = _Job(keep_maps, segment, within, shard_size, batch_size, memory_mb, ray, workers)
+    job = _Job(prune, keep_maps, segment, within, shard_size, batch_size, memory_mb, ray, workers)
     source = open_source(images, image_root=image_root, folder_labels=folder_labels)
     return job.run(explainer, source, prompts, Storage(out), options)
 
 
 @dataclass(frozen=True)
 class _Job:
+    prune: bool
     keep_maps: int | None
     segment: bool
     within: str | None
@@ -117,41 +130,37 @@ class _Job:
             shared = every = part_prompts(parts, labels.prompt_text(self.within))
         truth = _truth(source, every, parts)
         # Before the lock, whose file would be the only change to the folder.
-        if is_run(storage) and (stored := earlier_run(storage)):
-            manifest.require_resumable(storage, stored, presence.DEFINITION)
+        _resumable(storage, files.earlier_run(storage), shared, self.within)
         with exclusive(storage) as check_lock:
-            stored = earlier_run(storage)
-            left = Remainder(storage, source, stored["root"] if stored else source.root)
+            earlier = files.earlier_run(storage)
+            stored, known = _resumable(storage, earlier, shared, self.within), Stamps(storage)
+            questions = Questions(every, len(shared), truth)
+            left = Remainder(storage, earlier or manifest.BLANK, source, questions, known)
+            if not self.prune:
+                left.require_no_loss()
             # The first use of the model, which may load here: all else has been checked.
-            settings = explainer.settings(options)
-            if self.segment and settings.method != "densecam":
-                raise UnghostError(
-                    f"Label maps need densecam, on CLIP or SigLIP, and the method is "
-                    f"{settings.method}: change it, or leave out --segment and --within."
-                )
-            if self.segment:
-                plan: Plan = explainer.embedding_plan(every, settings).competing()
-            else:
-                plan = explainer.plan(every, settings)
+            plan = self._plan(explainer, every, options)
             stores = {"keep_maps": self.keep_maps, "segment": self.segment, "within": self.within}
             asked = _describe(explainer.adapter, plan, len(shared)) | stores
             check_model = explainer.adapter.guard()
             if stored:
                 manifest.require_same(storage, stored, asked)
-            unlisted = [vars(each) for each in source.skipped]
-            listing = {"root": source.root, "listed": left.listed, "unlisted": unlisted}
-            listing["classes"], listing["texts"] = list(source.classes), asked["texts"]
+            listing = {
+                "root": source.root,
+                "listed": len(source.items),
+                "unlisted": [vars(each) for each in source.skipped],
+                "classes": list(source.classes),
+                "texts": asked["texts"],
+                "skipped_checksum": None,
+            }
             if stored:
                 listing["model"] = manifest.model_from_now_on(stored, asked)
-            check_lock()  # the model took its time
-            sweep(storage)
-            if (current := (stored or asked) | listing) != stored:
-                manifest.write(storage, current)
+            left.reconcile((stored or asked) | listing, check_lock)
+            known.save()
 
             rows = len(shared) + max(len(item.prompts) for item in source.items)
             memory = self.memory_mb and self.memory_mb * 2**20
             orders = Orders(
-                source.root,
                 len(shared),
                 rows,
                 self.keep_maps,
@@ -162,49 +171,81 @@ class _Job:
                 truth=truth,
                 schema=shards.SCHEMAS[stored["format_version"]] if stored else shards.SCHEMA,
             )
-            tasks = left.tasks(self.shard_size or self._shard_size(plan, rows))
-            title = f"Images ({left.done:,} done earlier)" if left.done else "Images"
-            with (
-                progress(title, len(left.items), show=bool(left.items), unit="images") as advance,
-                closing(self._shards(explainer.adapter, plan, orders, tasks, advance)) as made,
-            ):
-                for shard in made:
-                    check_model()
-                    shards.commit(storage, shard, check_lock)
-            return _finish(storage)
+            make = partial(self._shards, explainer.adapter, plan, orders, source.root, left)
+            return complete(storage, source, left, make, known, check_lock, check_model)
+
+    def _plan(self, explainer: Explainer, prompts: list[str], options: Options) -> Plan:
+        settings = explainer.settings(options)
+        if not self.segment:
+            return explainer.plan(prompts, settings)
+        if settings.method != "densecam":
+            raise UnghostError(
+                f"Label maps need densecam, on CLIP or SigLIP, and the method is "
+                f"{settings.method}: change it, or leave out --segment and --within."
+            )
+        return explainer.embedding_plan(prompts, settings).competing()
 
     def _shards(
         self,
         model: ImageModel,
         plan: Plan,
         orders: Orders,
-        tasks: Iterable[Task],
+        root: str,
+        left: Remainder,
         advance: Callable[[int], None],
     ) -> Generator[shards.Shard]:
+        # One reader for all the tasks, which passes through a compressed tar once.
+        reads = readers(root, left.items)
+        groups = batched(left.items, self.shard_size or self._shard_size(plan, orders.most_rows))
         if not self.ray:
-            yield from Worker(model, plan, orders).make_shards(tasks, advance)
+            tasks = map(Task, left.free_numbers(), groups)
+            yield from Worker(model, plan, orders).make_shards(tasks, reads, advance)
             return
         # Workers send each shard back, so a lost or orphaned one can never write to the folder.
-        sent: dict[int, Task] = {}
-        noted = (sent.setdefault(task.number, task) for task in tasks)
+        sent: dict[int, tuple[Task, list[Reader]]] = {}
+        parcels = (
+            sent.setdefault(task.number, (task, list(islice(reads, len(task.items)))))
+            for task in map(Task, left.free_numbers(), _light(root, groups))
+        )
         there = portable(model)
         start = partial(_start_worker, there.load, plan, orders)
         made = cluster.spread(
-            start, noted, ray=self.ray, workers=self.workers, device=there.device, ordered=False
+            start, parcels, ray=self.ray, workers=self.workers, device=there.device, ordered=False
         )
         with closing(made):
             for shard in made:
-                items = sent.pop(shard.number).items
+                task, own_reads = sent.pop(shard.number)
                 bad = {each.item: each.reason for each in shard.ledger.skipped}
-                if item := next(readable(orders.root, [i for i in items if i.id in bad]), None):
-                    raise cluster.unreadable_there(item.id, bad[item.id])
+                for item, read in zip(task.items, own_reads, strict=True):
+                    if item.id in bad and not why_unreadable(item, read):
+                        raise cluster.unreadable_there(item.id, bad[item.id])
                 yield shard
-                advance(len(items))
+                advance(len(task.items))
 
     def _shard_size(self, plan: Plan, rows: int) -> int:
         maps = rows if self.keep_maps is None else min(rows, self.keep_maps)
         per_image = rows * _BYTES_A_ROW + maps * math.prod(plan.layout.merged) * 2
         return max(1, min(_MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD // per_image))
+
+
+def _resumable(
+    storage: Storage, earlier: manifest.Manifest | None, prompts: list[str], within: str | None
+) -> manifest.Manifest | None:
+    """A run that has no shard has nothing to lose, so other settings may replace it."""
+    if not (earlier and shards.finished(storage)):
+        return None
+    manifest.require_resumable(storage, earlier, presence.DEFINITION, DEFINITIONS)
+    manifest.require_same_prompts(storage, earlier, prompts, within)
+    return earlier
+
+
+def _light(root: str, groups: Iterable[Sequence[Item]]) -> Iterator[Sequence[Item]]:
+    """A compressed tar's images travel with their task, so large ones go a few at a time."""
+    travels = cache(lambda file: is_compressed(os.path.join(root, file)))
+    for items in groups:
+        sizes = accumulate(i.span[1] if i.span and travels(i.file) else 0 for i in items)
+        numbered = zip((size // _MOST_BYTES_A_PARCEL for size in sizes), items, strict=True)
+        yield from ([item for _, item in some] for _, some in groupby(numbered, itemgetter(0)))
 
 
 def _start_worker(load: Callable[[], ImageModel], plan: Plan, orders: Orders) -> Worker:
@@ -259,21 +300,10 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
             "behaviour": identity.record(),
         },
         "settings": plan.describe(),
+        "definition": DEFINITIONS[plan.settings.method],
         "prompts": plan.prompts[:shared],
         "texts": plan.changed_texts,
         "distractors": to_json(words) if isinstance(words, Dictionary) else words,
         "vocabulary": shards.checksum(json.dumps(default_vocabulary()).encode()),
         "removed": dict(zip(plan.prompts[:shared], removed, strict=False)),
     }
-
-
-def _finish(storage: Storage) -> Run:
-    result = Run(storage)
-    if skipped := result.skipped:
-        rows = ({"image": each.item, "reason": each.reason} for each in skipped)
-        storage.write(SKIPPED_FILE, csv_bytes(rows))
-    else:
-        storage.remove(SKIPPED_FILE)
-    if not result.summary["images"]:
-        raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
-    return result

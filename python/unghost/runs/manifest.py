@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from unghost._utils.errors import UnghostError
@@ -15,6 +15,14 @@ FORMAT, FORMAT_VERSION = "unghost-run", 2
 _FIRST_PRESENCE = "standard-score-v1"  # that of the runs that name none
 Manifest = dict[str, Any]
 _KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
+# What stands for the manifest of a folder that has none yet.
+BLANK: Manifest = {
+    "format_version": FORMAT_VERSION,
+    "segment": False,
+    "root": "",
+    "shards": [],
+    "first_free": 0,
+}
 
 
 def read(storage: Storage) -> Manifest:
@@ -27,6 +35,8 @@ def read(storage: Storage) -> Manifest:
     content["settings"].setdefault("presence", None if daam else _FIRST_PRESENCE)
     content.setdefault("segment", False)
     content.setdefault("within", None)
+    content.setdefault("shards", [])
+    content.setdefault("first_free", 0)
     return content
 
 
@@ -34,24 +44,47 @@ def write(storage: Storage, manifest: Manifest) -> None:
     storage.write(FILE, json_bytes(manifest))
 
 
-def require_resumable(storage: Storage, stored: Manifest, presence: str) -> None:
-    """Rows of two definitions of presence must never share a table. DAAM's have none."""
-    if (recorded := stored["settings"]["presence"]) is None:
-        return
-    version = _changed("the format's version", stored["format_version"], FORMAT_VERSION)
-    if cause := _changed("presence", recorded, presence) or version:
+def require_resumable(
+    storage: Storage, stored: Manifest, presence: str, methods: Mapping[str, str]
+) -> None:
+    """Rows of two definitions must never share a table. `methods` has each method's."""
+    settings = stored["settings"]
+    method = settings["method"]
+    recorded = stored.get("definition", "densecam-v2" if method == "densecam" else f"{method}-v1")
+    causes = [_changed("the method", recorded, methods.get(method))]
+    if settings["presence"] is not None:  # DAAM has none
+        version = _changed("the format's version", stored["format_version"], FORMAT_VERSION)
+        causes = [_changed("presence", settings["presence"], presence), version, *causes]
+    if cause := next(filter(None, causes), None):
         raise UnghostError(
             f"{storage} holds a run by another version of unghost ({cause}), which can be read but "
             "not resumed: choose another --out, or finish it with that version."
         )
 
 
+def require_same_prompts(
+    storage: Storage, stored: Manifest, prompts: list[str], within: str | None
+) -> None:
+    """These need no model, and decide what the finished rows are compared with."""
+    if change := _changed("within", stored["within"], within):
+        raise _other_settings(storage, [change])
+    if odd := sorted(set(stored["prompts"]) ^ set(prompts)):
+        state = "missing" if odd[0] in stored["prompts"] else "new"
+        raise _other_settings(storage, [f"the prompt {odd[0]!r} is {state}"])
+    if stored["prompts"] != prompts:
+        raise _other_settings(storage, ["the prompts are in another order"])
+
+
 def require_same(storage: Storage, stored: Manifest, wanted: Manifest) -> None:
     if differences := list(_differences(stored, json.loads(json.dumps(wanted)))):
-        raise UnghostError(
-            f"{storage} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "
-            f"settings, which are in {FILE}, or choose another --out."
-        )
+        raise _other_settings(storage, differences)
+
+
+def _other_settings(storage: Storage, differences: list[str]) -> UnghostError:
+    return UnghostError(
+        f"{storage} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "
+        f"settings, which are in {FILE}, or choose another --out."
+    )
 
 
 def model_from_now_on(stored: Manifest, wanted: Manifest) -> dict[str, Any]:
@@ -74,13 +107,9 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
     for key in {**before, **now}:
         if change := _changed(key, before.get(key), now.get(key)):
             yield change
-    for key in ("keep_maps", "segment", "within"):
+    for key in ("keep_maps", "segment"):
         if change := _changed(key, stored[key], wanted[key]):
             yield change
-    if odd := sorted(set(stored["prompts"]) ^ set(wanted["prompts"])):
-        yield f"the prompt {odd[0]!r} is {'missing' if odd[0] in stored['prompts'] else 'new'}"
-    elif stored["prompts"] != wanted["prompts"]:
-        yield "the prompts are in another order"
     if odd := _read_otherwise(stored, wanted):
         yield f"the model may have been given {odd[0]!r:.60} as another text"
     if stored["distractors"] != wanted["distractors"]:
@@ -90,12 +119,15 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
         yield f"unghost {stored.get('unghost')} had another vocabulary"
 
 
+def may_have_been_cut(prompt: str) -> bool:
+    """By 0.1.0, which took every prompt for a class's name."""
+    return bool(re.search(r",| .*_|_.* |^/|^\d+\.", prompt))
+
+
 def _read_otherwise(stored: Manifest, wanted: Manifest) -> list[str]:
     """A class's name is shortened, and the same words are not if they are typed."""
     if "texts" not in stored:  # from before typed text was left whole
-        return [
-            prompt for prompt in stored["prompts"] if re.search(r",| .*_|_.* |^/|^\d+\.", prompt)
-        ]
+        return list(filter(may_have_been_cut, stored["prompts"]))
     return [p for p in stored["prompts"] if stored["texts"].get(p) != wanted["texts"].get(p)]
 
 

@@ -24,12 +24,12 @@ from unghost._utils.loops import batched
 from unghost.attribution.plan import Plan, view_encoder, working_memory
 from unghost.attribution.presence import SEEN
 from unghost.attribution.views import Views
-from unghost.data.sources import Item, Skipped, decode, readers
-from unghost.data.truth import PRESENT, UNKNOWN, Truth
+from unghost.data.sources import Item, Reader, Skipped, decode
+from unghost.data.truth import Truth
 from unghost.models.base import ImageModel
 from unghost.runs import shards
 from unghost.runs.measures import Measured, Measurement
-from unghost.runs.resume import Task, asked
+from unghost.runs.questions import Questions
 
 T = TypeVar("T")
 _MOST_THREADS = 32
@@ -40,7 +40,6 @@ _LEAST_RESULT_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Orders:
-    root: str
     shared: int  # the plan's first so many prompts are for every image
     most_rows: int  # of any one image
     keep_maps: int | None
@@ -50,6 +49,11 @@ class Orders:
     parts: Sequence[str] = ()  # if any, the plan's prompts are these as a whole's, then the whole
     truth: Truth | None = None  # of the plan's prompts
     schema: pa.Schema = field(default_factory=lambda: shards.SCHEMA)
+
+
+class Task(NamedTuple):
+    number: int
+    items: Sequence[Item]
 
 
 class _Decoded(NamedTuple):
@@ -72,21 +76,24 @@ class Worker:
         self._batch_size = batch_size(plan, model.device, orders)
         # A GPU is given its next batch before its last is read. A CPU has finished by then.
         self._batches_ahead = int(model.device.type == "cuda")
-        self._row = {prompt: i for i, prompt in enumerate(plan.prompts)}
         self._prompts = pa.array(plan.prompts, pa.string())
         self._words = pa.array(plan.words, pa.string())
-        self._truth = orders.truth or Truth((), plan.prompts)
+        truth = orders.truth or Truth((), plan.prompts)
+        self._questions = Questions(plan.prompts, orders.shared, truth)
 
-    def __call__(self, task: Task) -> shards.Shard:
-        (shard,) = self.make_shards([task], lambda images: None)
+    def __call__(self, parcel: tuple[Task, Sequence[Reader]]) -> shards.Shard:
+        """On Ray, a task comes with a reader for each of its images."""
+        task, reads = parcel
+        (shard,) = self.make_shards([task], reads, lambda images: None)
         return shard
 
     def make_shards(
-        self, tasks: Iterable[Task], advance: Callable[[int], None]
+        self, tasks: Iterable[Task], reads: Iterable[Reader], advance: Callable[[int], None]
     ) -> Generator[shards.Shard]:
         """No batch spans two tasks, so a shard is the same whichever others are made with it."""
         tasks, to_decode = tee(tasks)
-        with closing(self._decode(item for task in to_decode for item in task.items)) as decoded:
+        items = (item for task in to_decode for item in task.items)
+        with closing(self._decode(zip(items, reads, strict=True))) as decoded:
             started = (
                 self._start(task, list(islice(decoded, len(items))))
                 for task in tasks
@@ -103,7 +110,7 @@ class Worker:
                     yield self._pack(batch.task.number, images, skipped, results)
                     images, skipped, results = [], [], []
 
-    def _decode(self, items: Iterable[Item]) -> Generator[_Decoded | Skipped]:
+    def _decode(self, reads: Iterable[tuple[Item, Reader]]) -> Generator[_Decoded | Skipped]:
         def prepare(item: Item, read: Callable[[], bytes]) -> _Decoded | Skipped:
             try:
                 data = read()
@@ -112,10 +119,8 @@ class Worker:
                 return Skipped(item.id, str(error))
             return _Decoded(item, shards.checksum(data), self._encoder.preprocess(image))
 
-        items, to_read = tee(items)
         pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), "unghost-decode")
         try:
-            reads = zip(items, readers(self._orders.root, to_read), strict=True)
             futures = (pool.submit(prepare, item, read) for item, read in reads)
             yield from (future.result() for future in _ahead(futures, 2 * self._batch_size))
         finally:
@@ -125,7 +130,8 @@ class Worker:
         skipped = [each for each in batch if isinstance(each, Skipped)]
         if not (good := [each for each in batch if isinstance(each, _Decoded)]):
             return _Batch(task, [], skipped, None)
-        shared, own = range(self._orders.shared), [self._own_rows(each.item) for each in good]
+        shared = range(self._orders.shared)
+        own = [self._questions.own_rows(each.item) for each in good]
         rows = [[*shared, *rows] for rows in own] if any(own) else shared
         activations = self._encoder.encode([each.views for each in good])
         orders = self._orders
@@ -136,10 +142,6 @@ class Worker:
         )
         return _Batch(task, [(each.item, each.checksum) for each in good], skipped, measurement)
 
-    def _own_rows(self, item: Item) -> list[int]:
-        rows = dict.fromkeys(self._row[prompt] for prompt in item.prompts)
-        return [row for row in rows if row >= self._orders.shared]
-
     def _pack(
         self,
         number: int,
@@ -147,6 +149,7 @@ class Worker:
         skipped: list[Skipped],
         results: list[Measured],
     ) -> shards.Shard:
+        asked = self._questions.asked
         entries = [
             shards.ImageEntry(i.id, i.file, i.span, checksum, asked(i)) for i, checksum in images
         ]
@@ -159,17 +162,14 @@ class Worker:
     def _columns(
         self, number: int, items: list[Item], results: list[Measured]
     ) -> dict[str, pa.Array]:
-        shared = np.arange(self._orders.shared)
-        rows = [np.append(shared, np.array(self._own_rows(item), int)) for item in items]
+        rows = list(map(self._questions.rows, items))
         owner = np.repeat(np.arange(len(items)), list(map(len, rows)))
-        states = np.concatenate(list(map(self._truth.of, items, rows)))
         kept = np.concatenate([each.kept for each in results])
         columns = {
             "image": pa.array([item.id for item in items], pa.string()).take(owner),
             "prompt": self._prompts.take(np.concatenate(rows)),
-            "labelled": pa.array(states == PRESENT, mask=states == UNKNOWN),
-            "shard": pa.array(np.full(len(owner), number, np.int32)),
-            "map": pa.array(kept.cumsum(dtype=np.int32) - 1, mask=~kept),
+            "labelled": self._questions.labelled(items),
+            **shards.places(number, kept),
         }
         for name in (*shards.MEASURES, "map_scale", "rival"):
             if name in results[0].columns:

@@ -9,7 +9,7 @@ from unghost.attribution.methods.densecam import DENSECAM
 from unghost.attribution.methods.gradcam import GRADCAM
 from unghost.attribution.methods.legrad import LEGRAD
 
-__all__ = ["METHODS", "SCALES", "Method"]
+__all__ = ["DEFINITIONS", "METHODS", "SCALES", "Method"]
 
 # A model's default is the first that it can do.
 METHODS: dict[str, Method] = {
@@ -21,3 +21,4 @@ METHODS: dict[str, Method] = {
     "attentioncam": ATTENTIONCAM,
     "daam": DAAM,
 }
+DEFINITIONS = {name: f"{name}-v{method.revision}" for name, method in METHODS.items()}

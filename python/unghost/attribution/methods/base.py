@@ -24,6 +24,7 @@ class Method:
     needs: Capability = Capability.ATTENTION_GRADIENTS
     # From the model's number of blocks. `None`: the method has no layers to choose.
     default_layers: Callable[[int], int] | None = None
+    revision: int = 1  # runs record it, so whatever changes the maps must raise it
     tiles: int = 1
     bears_half: bool = False  # bench/precision.py shows that its calibrated maps do
     linear: bool = False  # in the query; otherwise it is rectified

@@ -18,6 +18,7 @@ DENSECAM = Method(
     densecam,
     needs=Capability.DENSE_FEATURES,
     default_layers=lambda blocks: min(3, blocks),
+    revision=2,
     tiles=2,
     bears_half=True,
     linear=True,

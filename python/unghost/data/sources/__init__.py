@@ -3,9 +3,10 @@
 from unghost.data.datasets.base import Skipped
 from unghost.data.images import decode
 from unghost.data.sources.images import Images, ImagesLike, NamedImage, open_images
-from unghost.data.sources.items import Item, Source, readers
+from unghost.data.sources.items import Item, Reader, Source, readers
 from unghost.data.sources.labelled import Labelled, open_labelled
 from unghost.data.sources.opening import names_one_image, open_source
+from unghost.data.sources.shuffled import Shuffled
 
 __all__ = [
     "Images",
@@ -13,6 +14,8 @@ __all__ = [
     "Item",
     "Labelled",
     "NamedImage",
+    "Reader",
+    "Shuffled",
     "Skipped",
     "Source",
     "decode",

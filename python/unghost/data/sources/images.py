@@ -1,13 +1,11 @@
 """Any source, or a list in memory, as named images that are read only when needed."""
 
 import os
-import tempfile
-import threading
-import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import IO, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 from PIL import Image
 
@@ -15,8 +13,9 @@ from unghost._utils.errors import UnghostError
 from unghost.data.datasets import Skipped
 from unghost.data.files import on_disk
 from unghost.data.images import ImageLike, decode, load_image
-from unghost.data.sources.items import Item, Reader, is_compressed, readers
+from unghost.data.sources.items import Item, Reader, readers
 from unghost.data.sources.opening import PathLike, names_one_image, open_several, open_source
+from unghost.data.sources.shuffled import Shuffled
 
 ImagesLike: TypeAlias = PathLike | Iterable[ImageLike]
 
@@ -44,8 +43,10 @@ class Images:
     ) -> None:
         self.skipped, self._root, self._entries = skipped, root, entries
         self._items = [entry for entry in entries if isinstance(entry, Item)]
-        self._lock = threading.Lock()
-        self._copies: dict[Item, tuple[int, int] | UnghostError] = {}
+        members = defaultdict(list)
+        for item in filter(lambda item: item.span, self._items):
+            members[item.file].append(item)
+        self._shuffled = Shuffled(root, members.__getitem__)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -54,7 +55,7 @@ class Images:
         entry = self._entries[index]
         if isinstance(entry, NamedImage):
             return entry
-        return self._named(entry, partial(self._read, entry))
+        return self._named(entry, partial(self._shuffled.read, entry))
 
     def __iter__(self) -> Iterator[NamedImage]:
         reads = readers(self._root, self._items)
@@ -65,30 +66,6 @@ class Images:
         path = None if item.span else on_disk(self._root, item.file)
         name = path or item.id
         return NamedImage(item.id, lambda: decode(read(), name), path, item.prompts, item.labels)
-
-    def _read(self, item: Item) -> bytes:
-        if item.span is None or not is_compressed(os.path.join(self._root, item.file)):
-            return next(readers(self._root, [item]))()
-        # A compressed tar cannot be entered midway, so on first use its images are copied out.
-        with self._lock:
-            if item not in self._copies:
-                members = [each for each in self._items if each.file == item.file]
-                for member, read in zip(members, readers(self._root, members), strict=True):
-                    try:
-                        offset = self._scratch.seek(0, os.SEEK_END)
-                        self._copies[member] = offset, self._scratch.write(read())
-                    except UnghostError as error:
-                        self._copies[member] = error
-            if isinstance(copy := self._copies[item], UnghostError):
-                raise copy
-            self._scratch.seek(copy[0])
-            return self._scratch.read(copy[1])
-
-    @cached_property
-    def _scratch(self) -> IO[bytes]:
-        scratch = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as self
-        weakref.finalize(self, scratch.close)
-        return scratch
 
 
 def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Images:
