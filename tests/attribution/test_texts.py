@@ -1,6 +1,7 @@
 """What the model is given for a prompt, and that every result shows it."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ def test_a_datasets_classes_are_shortened_and_shown(explainer, coco, tmp_path):
     assert run.manifest["texts"] == texts
     result.save(tmp_path / "evaluation")
     for folder in ("run", "evaluation"):
-        assert '"text": "sofa"' in write_report(tmp_path / folder).read_text()
+        assert re.search('"text": ?"sofa"', write_report(tmp_path / folder).read_text())
     typed = list(map(str, dataset.classes))
     with pytest.raises(UnghostError, match="'sofa, couch' as another text"):
         unghost.run(explainer, coco / "instances.json", typed, out=tmp_path / "run")

@@ -38,6 +38,7 @@ def test_composes_accents_and_drops_invisible_marks(tmp_path):
         ("猫\n犬".encode("shift-jis"), "save it as UTF-8"),
         ("貓\n狗".encode("big5"), "save it as UTF-8"),
         ("café\n".encode() + "crème\n".encode("cp1252"), "mixed"),
+        ("\u4e00\n".encode("utf-16-le"), "saved as UTF-8"),
         ("cat".encode("utf-16")[:-1], "encoding"),
     ],
 )

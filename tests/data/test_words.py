@@ -1,6 +1,6 @@
 import pytest
 
-from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.errors import UnghostError
 from unghost.data.words import read_words
 
 pytestmark = pytest.mark.filterwarnings("error::unghost._utils.errors.UnghostWarning")
@@ -28,21 +28,21 @@ def read(tmp_path):
         (".txt", 'Here you are:\n```json\n["cat", "@", "hot dog"]\n```'),
         (".csv", 'cat\n"@"\nhot dog\n'),
         (".csv", 'cat,"@",hot dog\n'),
-        (".csv", "Pets\n\nLABEL\ncat\n@\nhot dog\n"),
+        (".csv", "# pets\nLABEL\ncat\n@\nhot dog\n"),
         (".csv", "Prompts\n\nprompt\ncat\n@\nhot dog\n"),
         (".csv", "Word\ncat\n@\nhot dog\n"),
         (".csv", 'My list\n\nprompt\ncat\n"@"\nhot dog\n'),
         (".CSV", 'id,name\n1,cat\n2,"@"\n,\n3,"hot\ndog"\n'),
         (".csv", '#,Class Name\n# a "note\n1, cat\n2, "@" \n3, hot dog\n'),
         (".csv", "My list;;\n;;\nid;word;weight\n1;cat;0,5\n2;@;1,5\n3;hot dog;2\n;;\n"),
-        (".csv", 'word,count\ncat,1\n"@",2\nhot dog,3\nTotal,6\n'),
+        (".csv", 'id,word,n\n1,cat,1\n2,"@",2\n3,hot dog,3\nTotal,,6\n'),
         (".csv", "sep=;\n1;cat\n2;@\n3;hot dog\n"),
-        (".csv", "Nr;Tier\n1;cat\n2;@\n3;hot dog\n"),
+        (".csv", ',word\n0,cat\n1,"@"\n2,hot dog\n'),
         (".csv", ',,\n,cat,\n,"@",\n,hot dog,\n'),
         (".csv", 'label,name,category\n0,cat,animal\n1,"@",animal\n2,hot dog,food\n'),
         (".csv", 'id,word\n1,cat\nid,word\n2,"@"\n3,hot dog\n'),
         (".csv", 'Sure:\n```csv\nword\ncat\n"@"\nhot dog\n```\n'),
-        (".tsv", "1E+00\tcat\n2E+00\t@\n3E+00\thot dog\n"),
+        (".tsv", "0\tcat\n1\t@\n2\thot dog\n"),
         (".txt", "\x1b[31mcat\x1b[0m\n@\nhot dog\n"),
         (".tsv", "word\tnote\ncat\ta, b\n@\t\nhot dog\tc; d\n"),
         (".json", '["cat", "@", "", "hot dog", "cat"]'),
@@ -66,6 +66,10 @@ def test_every_form_gives_the_same_list(read, suffix, text):
         ["1 person", "2 people", "3 people"],
         ["737-800", "320", "1984"],
         ['sign that says: ["stop"]', "cat"],
+        ['["stop"] sign', "cat"],
+        ["red car, blue car, green car"],
+        ["label", "cat"],
+        ["text, printed", "cat"],
         ["- cat", "- dog"],
         ["1. FC Köln", "2. Bundesliga"],
         ["0 cats", "1 dog"],
@@ -85,9 +89,10 @@ def test_a_line_is_an_entry_as_it_stands(read, words):
         ("label,maker\n737-800,Boeing\n320,Airbus", ["737-800", "320"]),
         ("word\n747\nname, tag\ncat", ["747", "name, tag", "cat"]),
         ("word\nterm\nlabel", ["term", "label"]),
-        ("labels\ntext\ncat", ["text", "cat"]),
         ("cat\n747\ndog", ["cat", "747", "dog"]),
-        (",Tier\n0,cat\n1,dog", ["cat", "dog"]),
+        ("word,maker\n747,Boeing\n320,Airbus", ["747", "320"]),
+        ("word\ncat\n\nterm\ndog", ["cat", "term", "dog"]),
+        ('word,n\n"sign\n# 7",1', ["sign # 7"]),
     ],
 )
 def test_no_cell_is_dropped_and_no_column_changed(read, text, words):
@@ -95,14 +100,18 @@ def test_no_cell_is_dropped_and_no_column_changed(read, text, words):
 
 
 @pytest.mark.parametrize(
-    "top", ["Pets\nWord", "Pets\nMay 2024\nprompt", "Prompts\nprompt", "a\n\nword\n"]
+    "top",
+    [
+        "bottle\nlabel",
+        "Person\nObject",
+        "object",
+        "Pets\nMay 2024\nclass",
+        "Pets\nWord",
+        "Prompts\nprompt",
+        "bottle\n\nlabel",
+        "a\nb\nc\nd\n\nword",
+    ],
 )
-def test_a_title_that_may_be_an_entry_is_skipped_with_a_warning(read, top):
-    with pytest.warns(UnghostWarning, match="skipped as a title"):
-        assert read(".csv", f"{top}\ncat\ndog") == ["cat", "dog"]
-
-
-@pytest.mark.parametrize("top", ["bottle\nlabel", "Person\nName", "Pets\nMay 2024\nclass"])
 def test_a_header_that_may_be_an_entry_is_not_guessed(read, top):
     with pytest.raises(UnghostError, match="is a header or an entry"):
         read(".csv", f"{top}\ncat\ndog")
@@ -122,40 +131,36 @@ def test_an_entry_that_is_also_a_column_name(read):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "text", "words", "message"),
-    [
-        (".txt", "cat, dog, sofa", ["cat, dog, sofa"], "one entry"),
-        (".txt", "Distractors:\ncat", ["Distractors:", "cat"], "header"),
-        (".txt", "label\ncat", ["label", "cat"], "header"),
-        (".csv", "a\nb\nc\nd\nlabel\ne", ["a", "b", "c", "d", "label", "e"], "line 5"),
-        (".csv", "target,distractor\ncat,dog\nbus,car", ["dog", "car"], "'target' is ignored"),
-        (".csv", "Person\nObject\ncar", ["Person", "Object", "car"], "line 2"),
-        (".csv", "object\ncar", ["object", "car"], "line 1"),
-        (".csv", "name,maker\n747,Boeing\n320,Airbus", ["747", "320"], "only numbers"),
-        (".csv", "747,Boeing\n320,Airbus", ["Boeing", "Airbus"], "'747' is taken for an id"),
-    ],
-)
-def test_a_doubtful_line_is_kept_with_a_warning(read, suffix, text, words, message):
-    with pytest.warns(UnghostWarning, match=message):
-        assert read(suffix, text) == words
-
-
-@pytest.mark.parametrize(
     ("suffix", "text", "message"),
     [
         (".txt", "", "no words"),
         (".txt", "# cat\n\n", "no words"),
-        (".csv", "id,word\n", "no words"),
+        (".csv", "word\n", "no words"),
+        (".csv", "cat,dog,label", "cannot tell which cells"),
         (".csv", "id,word\n1,\n2,", "no words below the header"),
         (".json", "[]", "no words"),
         (".txt", "cat\nd\0og\nsofa\nhorse", "control character.*line 2"),
         (".json", 'Here:\n```json\n["a"\n "b"]\n```', "line 4"),
-        (".csv", "cat,animal\nsofa,furniture", "line 1: cannot tell which column"),
-        (".csv", "cat\n@\ndog", "line 2: cannot tell which column"),
-        (".csv", ",cat\n2,dog\n3,sofa", "line 2: cannot tell .* where they start"),
-        (".csv", "cat,animal\nlabel,thing\ndog,animal", "cannot tell which column"),
+        (".csv", "cat,animal\nsofa,furniture", "line 1: cannot tell which cells"),
+        (".csv", "cat\n@\ndog", "line 2: cannot tell which cells"),
+        (".csv", ",cat\n2,dog\n3,sofa", "line 2: cannot tell which cells"),
+        (".csv", "cat,animal\nlabel,thing\ndog,animal", "cannot tell which cells"),
         (".json", '{"0": "cat", "0": "dog"}', "key '0' occurs twice"),
-        (".txt", '["stop"] sign\ncat', "line 1.*not valid JSON"),
+        (".txt", "Distractors:\ncat", "header or an entry"),
+        (".txt", "id,word\n1,cat", "header or an entry"),
+        (".txt", "hot\tdog", "cannot tell which cells"),
+        (".txt", "cat\nhot\tdog\nfox", "line 2: cannot tell which cells"),
+        (".tsv", "red car, blue car", "cannot tell which cells"),
+        (".csv", "salt; pepper,cat,dog", "more than one kind of delimiter"),
+        (".csv", "text, printed\ncat", "cannot tell which cells"),
+        (".csv", "747,Boeing\n320,Airbus", "cannot tell which cells"),
+        (".csv", "Nr;Tier\n1;cat\n2;dog", "cannot tell which cells"),
+        (".csv", "name,maker\n747,Boeing\n320,Airbus", "'name' holds numbers"),
+        (".csv", "word,count\ncat,1\nTotal,6", "line 3: 'Total' may be an entry"),
+        (".csv", "word\ncat\n# of people", "line 3: '# of people' may be an entry"),
+        (".csv", "word\ncat\nword\ndog", "line 3: 'word' may be an entry"),
+        (".csv", "target,distractor\ncat,dog\nbus,car", "pairs 'distractor' with 'target'"),
+        (".json", '[{"class": "cat", "distractor": "dog"}]', "pairs 'distractor' with 'class'"),
         (".txt", 'Here you are:\n[\n"cat"\n]', "both lines of text and JSON"),
         (".csv", "prompt,distractor\ncat,dog", "'prompt' and 'distractor'"),
         (".csv", "id,word\n1,cat\n2,@", "line 3: it has more cells"),

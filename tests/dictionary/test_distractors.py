@@ -143,6 +143,7 @@ def test_bad_classes(classes):
         ("d.json", '{"note": "mine", "distractors": ["dog"]}', ("dog",)),
         ("d.json", '{"0": "dog"}', ("dog",)),
         ("d.json", '{"cat": ["dog"]}', {"cat": ("dog",)}),
+        ("d.json", '{"label": ["sticker"]}', {"label": ("sticker",)}),
         ("d.json", '{"format": ["dog"]}', {"format": ("dog",)}),
         ("d.txt", '\ufeffHere:\r\n```json\r\n{"cat": {"a": ["dog"]}}\r\n```', {"cat": ("dog",)}),
     ],

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from unghost._utils.errors import UnghostError
 from unghost.data.files import describe, open_file
-from unghost.data.text import filled_lines, lines, parse_json, without_comments
+from unghost.data.text import COMMENT, filled_lines, lines, parse_json, unfenced, without_comments
 
 _DELIMITERS = "\t;|,"
 _NO_DELIMITER = "\x1f"  # read_text refuses control characters, so this splits nothing
-_HEAD_LINES, _HEAD_CHARACTERS = 30, 10_000
+HEAD_LINES, _HEAD_CHARACTERS = 30, 10_000
 _HINT = re.compile(r'\s*"?sep=([,;\t|])"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
 _TOTAL = re.compile(r"((Grand |Sub-? ?)[Tt]otals?|Totals?|(GRAND |SUB)?TOTALS?):?")
 _FIGURE = re.compile(r"[\W\d]*([eE][-+]?\d+)?")
@@ -53,6 +53,7 @@ class Record(NamedTuple):
     place: str
     cells: dict[str, Any]
     problem: str | None = None
+    has_one_prompt: bool = False  # its column is "prompt", and not "prompts"
 
 
 class Row(NamedTuple):
@@ -64,11 +65,14 @@ class Row(NamedTuple):
         return [cell for cell in self.cells if cell]
 
     @property
+    def is_comment(self) -> bool:
+        return COMMENT.match(",".join(self.cells).rstrip(",")) is not None
+
+    @property
     def is_total(self) -> bool:
         """A spreadsheet's row of sums: "Total", and beside it only figures or empty cells."""
         label, *figures = self.filled
-        named = len(self.cells) > 1 and _TOTAL.fullmatch(label) is not None
-        return named and all(map(_FIGURE.fullmatch, figures))
+        return _TOTAL.fullmatch(label) is not None and all(map(_FIGURE.fullmatch, figures))
 
 
 def header_rank(cell: str, role: str = "word") -> int | None:
@@ -96,7 +100,19 @@ def find_columns(names: tuple[str, ...], roles: Roles, source: str) -> dict[str,
             )
         if best:
             found[role] = best[0]
+    if "word" in found and (owners := _owners(names, found["word"])):
+        raise UnghostError(
+            f"{source} pairs {found['word']!r} with {owners[0]!r}, but a table is one list for all "
+            f'prompts; delete {owners[0]!r} or, to give each its own, write {{"cat": ["dog"]}}.'
+        )
     return found
+
+
+def _owners(names: tuple[str, ...], words: str) -> list[str]:
+    """The columns that would say whose distractor each word is."""
+    of_distractors = words.lower().startswith("distractor")
+    targets = [name for name in names if name.lower().startswith("target")]
+    return targets or [name for name in names if of_distractors and header_rank(name)]
 
 
 def no_column(names: Sequence[str], role: str, source: str) -> UnghostError:
@@ -106,12 +122,17 @@ def no_column(names: Sequence[str], role: str, source: str) -> UnghostError:
     )
 
 
+def _is_singular(columns: dict[str, str]) -> bool:
+    return not columns.get("prompt", "").lower().rstrip(" :*#)").endswith("s")
+
+
 def _record(place: str, value: Any, roles: Roles, source: str) -> Record:
     if not isinstance(value, dict):
         return Record(place, {roles[0]: value})
     if roles[0] not in (columns := find_columns(tuple(value), roles, source)):
         return Record(place, {}, f"it has no key {roles[0]!r} among {list(value)!r:.200}")
-    return Record(place, {role: value[name] for role, name in columns.items()})
+    cells = {role: value[name] for role, name in columns.items()}
+    return Record(place, cells, None, _is_singular(columns))
 
 
 def json_records(document: Any, roles: Roles, source: str) -> Iterator[Record]:
@@ -173,7 +194,8 @@ def csv_records(header: Row, rows: Iterable[Row], roles: Roles, source: str) -> 
             yield Record(f"line {line}", {}, problem)
         elif cells != header.cells:  # which repeats where files were joined end to end
             cells = cells + [""] * (width - len(cells))
-            yield Record(f"line {line}", {role: cells[i] for role, i in columns.items()})
+            wanted = {role: cells[i] for role, i in columns.items()}
+            yield Record(f"line {line}", wanted, None, _is_singular(names))
 
 
 def read_csv(
@@ -187,11 +209,14 @@ def read_csv(
     The header, which also tells the delimiter, is the widest row that `is_header` accepts, above
     any that `is_body` accepts: a title may use a column's name too, but is narrower.
     """
-    text, delimiters = without_comments(text), _DELIMITERS
+    text, delimiters = unfenced(text), _DELIMITERS
+    # Further down, a comment may be a row, or a line of a quoted cell.
+    first = next((n for n, line in filled_lines(text) if not COMMENT.match(line)), 1)
+    text = "\n" * (first - 1) + text.split("\n", first - 1)[-1]
     if hint := _HINT.match(text):  # Excel's "sep=;"
         text, delimiters = "\n" * hint[0].count("\n") + text[hint.end() :], hint[1]
     filled = ((n, line) for n, line in filled_lines(text) if line.strip(_DELIMITERS + '" '))
-    head = list(islice(filled, _HEAD_LINES))
+    head = list(islice(filled, HEAD_LINES))
     splits = {d: [_split(number, line, d) for number, line in head] for d in delimiters}
 
     candidates = []
@@ -202,9 +227,14 @@ def read_csv(
             row, below = rows[index], rows[index + 1 :]
             # Below the first line, "name, tag" is no header unless the rows under it split too.
             fits = index == 0 or len(row.cells) == 1 or 2 * _count_split(below) > len(below)
-            if fits and is_header(row):
+            if fits and not row.is_comment and is_header(row):
                 candidates.append((len(row.filled), -index, len(row.cells), delimiter))
     if not candidates:
+        if len(head) == 1 and sum(_count_split(splits[d]) for d in splits) > 1:
+            raise UnghostError(
+                f"{source} has one row, with more than one kind of delimiter; put each entry on "
+                "its own line."
+            )
         return [], None, _rows(text, 1, max(splits, key=lambda d: _count_split(splits[d])), source)
 
     _, earliness, width, delimiter = max(candidates)

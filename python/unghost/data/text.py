@@ -15,12 +15,13 @@ from unghost.data.files import describe, open_file
 MAX_TEXT_BYTES = 64 * 2**20
 
 _DOCUMENTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"{\\rtf")
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+# U+0A00 is no character, but a line end of UTF-16 that was read in the wrong order.
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u0a00]")
 # Stray byte-order marks, zero-width spaces, and the colour codes of redirected terminal output.
 _INVISIBLE = re.compile(r"[\ufeff\u200b]|\x1b\[[\d;]*[mK]")
 _LINE = re.compile(r".*\n|.+")
-# "#2.png" and "#1 fan" are entries. Spreadsheets quote a comment that holds their delimiter.
-_COMMENT = re.compile(r'^[ \t]*((#+|//)([ \t].*)?|"# .*"[,;\t]*|```\w*[ \t]*)$', re.MULTILINE)
+# "#2.png" and "#1 fan" are entries.
+COMMENT = re.compile(r"^[ \t]*((#+|//)([ \t].*)?|```\w*[ \t]*)$", re.MULTILINE)
 _FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -91,10 +92,11 @@ def filled_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def without_comments(text: str) -> str:
     """Blank comment lines, and what an LLM wrote around its code fences. Lines keep their place."""
-    return _COMMENT.sub("", _unfenced(text))
+    return COMMENT.sub("", unfenced(text))
 
 
-def _unfenced(text: str) -> str:
+def unfenced(text: str) -> str:
+    """Keep only what is in code fences, if there are any. Lines keep their place."""
     if len(parts := _FENCED.split(text)) == 1:
         return text
     return "".join("\n" + p if i % 2 else "\n" * p.count("\n") for i, p in enumerate(parts))
@@ -125,7 +127,7 @@ def parse_json(text: str, source: str, *, in_prose: bool = True) -> Any:
     """Parse JSON, which `in_prose` may be in a code fence. `source` names the text in errors."""
     text = text.removeprefix("\ufeff")
     try:
-        return json.loads(_unfenced(text) if in_prose else text, object_pairs_hook=_merged)
+        return json.loads(unfenced(text) if in_prose else text, object_pairs_hook=_merged)
     except json.JSONDecodeError as error:
         raise UnghostError(
             f"{source}, line {error.lineno}, column {error.colno}: not valid JSON "

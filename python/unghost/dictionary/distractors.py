@@ -265,5 +265,7 @@ def _is_word_list(content: dict[str, Any]) -> bool:
     nested = [key for key, value in content.items() if isinstance(value, list | dict)]
     if not nested:
         return all(map(is_id, content))
-    named_as_list = header_rank(nested[0]) is not None or nested[0].lower() in _LIST_NAMES
+    name, rank = nested[0].lower(), header_rank(nested[0])
+    # "label" and "text" are things to look for, and "labels" is a list of them.
+    named_as_list = name in _LIST_NAMES or rank == 0 or (rank is not None and name.endswith("s"))
     return len(nested) == 1 and named_as_list

@@ -43,7 +43,7 @@ def rows(source):
         ("m.csv", CSV.replace("cat; red, shiny car", "['cat' 'red, shiny car']")),
         (
             "m.csv",
-            "sep=;\n;Label;File Name;Prompt\n0;cat;a/é  1.jpg;cat|red, shiny car\n1;NA;#2.png;dog",
+            "sep=;\n;Label;File Name;Prompts\n0;cat;a/é  1.jpg;cat|red, shiny car\n1;;#2.png;dog",
         ),
         (
             "m.txt",
@@ -118,6 +118,8 @@ def test_bad_rows_are_reported():
         ("m.jsonl", '{"pic": "a.jpg"}', "no key 'image'"),
         ("m.jsonl", '{"image": "a.jpg", "image": "b.jpg"}', "'image' occurs twice"),
         ("m.csv", "image\nżółw.jpg".encode("cp1250"), "save it as UTF-8"),
+        ("m.csv", "image,label\na.jpg,cat\nb.jpg,None", "line 3: 'None' may be a word or a miss"),
+        ("m.csv", "image,prompt\na.jpg,nan", "'nan' may be a word"),
         ("m.parquet", "text", "not a readable Parquet"),
         ("m.txt", "a.jpg\n" * 50, "limit of .* for a manifest"),
     ],
@@ -128,12 +130,28 @@ def test_mistakes(monkeypatch, name, content, message):
         opened(name, content)
 
 
-@pytest.mark.parametrize(
-    ("cells", "message"), [(("0", "1"), "are numbers"), (("cat", '"cat,dog"'), "one label")]
-)
-def test_doubtful_labels_warn(cells, message):
-    with pytest.warns(UnghostWarning, match=message):
-        opened("m.csv", "image,label\na.jpg,{}\nb.jpg,{}".format(*cells))
+def test_labels_that_are_numbers_warn():
+    with pytest.warns(UnghostWarning, match="are numbers"):
+        opened("m.csv", "image,label\na.jpg,0\nb.jpg,1")
+
+
+@pytest.mark.parametrize("prompt", ["stop; look | listen", '["stop"] sign', "bird, Canada goose"])
+def test_a_prompt_column_holds_one_prompt_whole(prompt):
+    table = opened("m.tsv", f"image\tprompt\na.jpg\t{prompt}")
+    lines = opened("m.jsonl", json.dumps({"image": "a.jpg", "prompt": prompt}))
+    assert rows(table) == rows(lines) == [("a.jpg", (prompt,), None)]
+
+
+def test_none_is_a_label_where_it_cannot_be_a_missing_value():
+    table = opened("m.csv", 'image,label\na.jpg,["None"]')
+    lines = opened("m.jsonl", '{"image": "a.jpg", "label": "None"}')
+    assert rows(table) == rows(lines) == [("a.jpg", (), ("None",))]
+
+
+def test_a_comment_that_names_an_image_is_reported():
+    source = opened("m.csv", "image,label\n# to do\n# 1.jpg,dog\n./# 2.jpg,cat")
+    assert rows(source) == [("# 2.jpg", (), ("cat",))]
+    assert [each.item for each in source.skipped] == ["m.csv, line 3"]
 
 
 def test_coco(files, contents):

@@ -5,9 +5,10 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,15 @@ from unghost.data.images import image_suffixes
 from unghost.data.labels import check_prompt
 from unghost.data.sources.coco import is_coco, open_coco
 from unghost.data.sources.items import Item, Source, distinct_labels, escaped, tidy
-from unghost.data.tables import Record
-from unghost.data.text import filled_lines, parse_json, read_text, visible, without_comments
+from unghost.data.tables import Record, Row
+from unghost.data.text import (
+    COMMENT,
+    filled_lines,
+    parse_json,
+    read_text,
+    visible,
+    without_comments,
+)
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".pq")
 MAX_MANIFEST_BYTES = 2**30
@@ -29,11 +37,14 @@ MAX_MANIFEST_BYTES = 2**30
 _ROLES = ("image", "prompt", "label")
 _RECORD_A_LINE = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 _WHOLE_DOCUMENT = re.compile(r"\s*(\[|\{[ \t]*\n)")
-_EMPTY = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"}
+_EMPTY = {"", "#N/A", "\\N"}
+# R, pandas and SQL write these for a missing value, but "None" is a class too, and "nan" a bread.
+_MAYBE_EMPTY = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None"}
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 # As pandas writes a list into a cell, or an array, which has no commas.
 _PYTHON_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)+[\])}}]")
 _STARTS_AS_LIST = re.compile(r"""\[\s*(["'\u2018\u201c{]|(\d[\d\s.]*|[^\[\]]*,[^\[\]]*)?\]$)""")
+_GOES_ON = re.compile(r"\][^\]]+$")  # ["stop"] sign
 
 
 def open_manifest(path: str, image_root: str | None) -> Source:
@@ -72,12 +83,8 @@ def open_manifest(path: str, image_root: str | None) -> Source:
             "(image_root, --images); leave that out."
         )
     classes = distinct_labels(items)
-    names = set(classes)
-    joined = [c for c in classes if "," in c and any(p.strip() in names for p in c.split(","))]
     if classes and all(name.lstrip("-").isdecimal() for name in classes):
         warn(f"{shown}: its labels are numbers, which match no prompt; write the classes' names.")
-    elif joined:
-        warn(f"{shown}: {joined[0]!r} is read as one label; if it is several, put ; between them.")
     return Source(image_root or os.path.dirname(os.path.abspath(path)), items, classes, skipped)
 
 
@@ -95,9 +102,7 @@ def _text_records(text: str, source: str, *, is_table: bool) -> Iterable[Record]
         is_body=lambda row: any(suffix_of(cell) in suffixes for cell in row.cells),
     )
     if header:
-        records = tables.csv_records(header, (r for r in rows if not r.is_total), _ROLES, source)
-        # The header itself, under a title that reads as one.
-        return (record for record in records if not _names_images(record.cells.get("image", "")))
+        return _table_records(header, rows, source)
     # With no header, only a column of paths alone can be told for what it is.
     paths = [(number, line.strip()) for number, line in filled_lines(without_comments(text))]
     first = paths[0][1] if paths else ""
@@ -107,6 +112,26 @@ def _text_records(text: str, source: str, *, is_table: bool) -> Iterable[Record]
         raise tables.no_column(cells, "image", source)
     # Windows' "Copy as path" adds quotes.
     return (Record(f"line {n}", {"image": re.sub('^"(.*)"$', r"\1", path)}) for n, path in paths)
+
+
+def _table_records(header: Row, rows: Iterable[Row], source: str) -> Iterator[Record]:
+    suffixes = image_suffixes()
+
+    def is_note(row: Row) -> bool:
+        noted = row.is_comment or row.is_total
+        return noted and not any(suffix_of(cell) in suffixes for cell in row.cells)
+
+    for record in tables.csv_records(header, filterfalse(is_note, rows), _ROLES, source):
+        image, *others = (record.cells.get(role, "") for role in _ROLES)
+        if doubtful := next(filter(_MAYBE_EMPTY.__contains__, others), None):
+            raise UnghostError(
+                f"{source}, {record.place}: {doubtful!r} may be a word or a missing value; leave "
+                f'such cells empty or, for the word, write ["{doubtful}"].'
+            )
+        if COMMENT.match(image):
+            yield Record(record.place, {}, f"it is a comment; for an image, write ./{image:.60}")
+        elif not _names_images(image):  # the header itself, under a title that reads as one
+            yield record
 
 
 def _merge(records: Iterable[Record], name: str) -> tuple[list[Item], list[Skipped]]:
@@ -139,30 +164,31 @@ def _item(record: Record) -> Item:
         file = tidy(file.replace("\\", "/"))
     id = escaped(unicodedata.normalize("NFC", file))
     file = os.path.expanduser(file) if file.startswith("~/") else file
-    return Item(id, file, None, _entries(prompts) or (), _entries(labels))
+    own = _entries(prompts, whole=record.has_one_prompt) or ()
+    return Item(id, file, None, own, _entries(labels))
 
 
-def _entries(cell: Any) -> tuple[str, ...] | None:
+def _entries(cell: Any, whole: bool = False) -> tuple[str, ...] | None:
     """The prompts or labels in a cell, or None if it is empty. Raises if it holds neither."""
     if isinstance(cell, str):
-        return _text_entries(cell.strip())
+        return _text_entries(cell.strip(), whole)
     if cell is None or cell != cell:  # pandas writes NaN for a missing value
         return None
     return _cleaned(cell if isinstance(cell, list) else [cell])
 
 
 @lru_cache(maxsize=4096)  # so that rows with the same cell share one tuple
-def _text_entries(cell: str) -> tuple[str, ...] | None:
+def _text_entries(cell: str, whole: bool) -> tuple[str, ...] | None:
     if cell in _EMPTY:
         return None
     try:
         if _PYTHON_LIST.fullmatch(cell):
             return _cleaned(map(_unquoted, re.findall(_QUOTED, cell)))
-        if _STARTS_AS_LIST.match(cell):
+        if _STARTS_AS_LIST.match(cell) and not _GOES_ON.search(cell):
             return _cleaned(json.loads(cell))
     except (ValueError, SyntaxError, RecursionError):
         raise UnghostError(f'{cell[:60]!r} is not a valid list; write ["cat", "dog"]') from None
-    return _cleaned(re.split(r"[;|\n]", cell)) or None
+    return _cleaned([cell] if whole else re.split(r"[;|\n]", cell)) or None
 
 
 def _unquoted(quoted: str) -> Any:
