@@ -73,6 +73,13 @@ def test_an_unknown_subject_and_a_concept_that_is_no_class(found, classes, judge
     ]
 
 
+def test_two_classes_are_not_shortened_to_one_subject(found, classes, judges, tmp_path):
+    manifest = tmp_path / "labels.csv"
+    manifest.write_text('image,label\ndog/0.png,dog\ndog/1.png,"dog, domestic dog"')
+    rows = concepts.evaluate(found, manifest, images=classes, **judges).rows()
+    assert {(row["image"], row["label"]) for row in rows} == {("dog/0.png", "dog")}
+
+
 def test_a_coco_file_may_have_its_images_elsewhere(scenes, judges, tmp_path):
     write_coco(tmp_path, images=2)
     (tmp_path / "images").rename(tmp_path / "elsewhere")

@@ -69,7 +69,9 @@ def _write_names(picture: Image.Image, result: "Segmentation", colours: np.ndarr
     for region in sorted(result.boxes, key=lambda region: -region.area):
         largest.setdefault(region.index, region)
     for region in largest.values():
-        text = " ".join(printable(region.prompt, 24).split())
+        # There is room for one name. Every part's text starts with the same whole.
+        name = region.prompt if result.within else result.texts[region.index]
+        text = " ".join(printable(name, 24).split())
         width, height = font.getlength(text) + size / 2, 1.4 * size
         if width > picture.width or height > picture.height:
             continue

@@ -33,7 +33,7 @@ from unghost.concepts.prompts import (
 from unghost.concepts.results import ConceptEvaluation, summarise, title
 from unghost.concepts.work import require_local
 from unghost.data.images import digest
-from unghost.data.labels import readable
+from unghost.data.labels import class_names, prompt_text
 from unghost.data.sources import (
     Images,
     ImagesLike,
@@ -172,7 +172,12 @@ def compare(
     )
 
 
+def _class_texts(dataset: Labelled) -> dict[str, str]:
+    return {name: prompt_text(name) for name in class_names(dataset.classes)}
+
+
 def _by_subject(dataset: Labelled) -> dict[str, list[str]]:
+    texts = _class_texts(dataset)
     groups: dict[str, list[str]] = {}
     with progress("Reading labels", len(dataset.ids), show=len(dataset.ids) > 200) as advance:
         for image_id in dataset.ids:
@@ -182,15 +187,15 @@ def _by_subject(dataset: Labelled) -> dict[str, list[str]]:
             except UnghostError:
                 continue  # it is not held out, so discovery reads it again and reports it
             if label is not None:
-                groups.setdefault(readable(label).casefold(), []).append(image_id)
+                groups.setdefault(texts[label].casefold(), []).append(image_id)
     return groups
 
 
 def _subjects(concepts: Iterable[str], dataset: Labelled) -> dict[str, str]:
     """Each concept, as the main subject of its class's images is called."""
-    classes = Classes(dataset.classes)
+    classes, texts = Classes(dataset.classes), _class_texts(dataset)
     fitting = {concept: classes.fitting(concept) for concept in concepts}
-    return {c: (readable(own[0][0]) if own else c).casefold() for c, own in fitting.items()}
+    return {c: (texts[own[0][0]] if own else c).casefold() for c, own in fitting.items()}
 
 
 def _warn_of_strangers(concepts: Iterable[str], dataset: Labelled) -> None:
@@ -233,7 +238,7 @@ class _Cases:
             for content in (each.content for each in stored)
             for name in (*content["missing"], *(c["label"] for c in content["concepts"]))
         ]
-        self.subjects = _subjects(concepts, dataset)
+        self.subjects, self._texts = _subjects(concepts, dataset), _class_texts(dataset)
         self.targets = set(self.subjects.values())
         self._only_targets = all(each.content["settings"]["concepts"] for each in stored)
         if self._only_targets:
@@ -265,7 +270,7 @@ class _Cases:
             self.skipped.append({"item": image_id, "reason": str(error)})
             self.counts["unreadable"] += 1
             return None
-        name = label and readable(label)
+        name = label and self._texts[label]
         if digest(image) in self._seen:
             self.counts["discovered_on"] += 1
         elif not name:
