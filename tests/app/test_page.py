@@ -113,7 +113,7 @@ def test_text_stays_text(page):
     enter(page, "Distractors", "<i>dog</i>")
     enter(page, "Prompts", "\n".join(prompts))
     expect(page.locator(".ug-card h2")).to_have_text(prompts)
-    expect(page.locator(".ug-card").last.locator(".ug-text")).to_contain_text("cat cat”")
+    expect(page.locator(".ug-card").last.locator(".ug-text")).to_contain_text("read as “")
     expect(page.locator(".ug-warning", has_text="text window")).to_contain_text("<b>bold</b>")
     expect(page.locator(".ug-chip > span").last).to_have_text("<i>dog</i>")
     assert page.locator("#results :is(script, i, h2 *, .ug-warning *)").count() == 0
