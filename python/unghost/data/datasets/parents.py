@@ -13,17 +13,17 @@ def descendants(categories: Iterable[tuple[str, object]]) -> dict[str, frozenset
     for name, parent in categories:
         key = visible(parent).strip().casefold() if isinstance(parent, str) else "none"
         spellings[name.casefold()].add(name)
-        above[name.casefold()].add(None if key == "none" else key)
+        above[name.casefold()].add(None if key in ("", "none") else key)
     # Roboflow names the parent after the project, which is often named after one of its classes.
     # That class is then listed twice, once as its own child, and the others are its siblings.
     twice = {key for key, parents in above.items() if {key, None} <= parents}
-    children = defaultdict(set)
+    children: dict[str, set[str]] = defaultdict(set)
     for key, parents in above.items():
         for each in filter(None, (parents & above.keys()) - twice - {key}):
             children[each].add(key)
     found = {}
     for key in children:
-        below, waiting = set(), [key]
+        below, waiting = set[str](), [key]
         while waiting:
             waiting += (new := children.get(waiting.pop(), set()) - below - {key})
             below |= new

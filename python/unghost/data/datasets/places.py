@@ -56,7 +56,7 @@ def find_images(
         return ImageFolder(places[0])
     tried = []
     for place in filter(Path.is_dir, dict.fromkeys(places)):
-        foreign, taken = {}, set()
+        foreign, taken = dict[str, str](), set[str]()
         for name, url in names.items():
             if _OUTSIDE.match(name):
                 foreign[name] = name
@@ -79,7 +79,7 @@ def _resolve(
     place: Path, foreign: Mapping[str, str], taken: set[str], start: Path | None
 ) -> ImageFolder:
     """`taken` are the names that need no search, and `start` is where the others may be real."""
-    folder, claims = ImageFolder(place), defaultdict(list)
+    folder, claims = ImageFolder(place), defaultdict[str, list[str]](list)
     for name, end in _ends(place, foreign).items():
         if end is None:
             folder.moved[name] = None
