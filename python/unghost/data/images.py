@@ -12,6 +12,7 @@ import xxhash
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from unghost._utils.errors import UnghostError
+from unghost.data.depth import load_samples
 from unghost.data.files import describe, open_file
 from unghost.data.pixels import (
     array_to_image,
@@ -88,6 +89,14 @@ def digest(image: Image.Image) -> str:
     return xxhash.xxh3_64_hexdigest(image.tobytes(), seed=image.width)
 
 
+def shrunk(image: Image.Image, longest: int) -> Image.Image:
+    """The image itself if it fits. However thin it is, each side keeps a pixel."""
+    if (scale := longest / max(image.size)) >= 1:
+        return image
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height), reducing_gap=3)
+
+
 def _from_stream(stream: BinaryIO, name: str) -> Image.Image:
     with decoding(name):
         if not stream.seekable():
@@ -107,10 +116,10 @@ def _from_stream(stream: BinaryIO, name: str) -> Image.Image:
 def _from_pillow(image: Image.Image, name: str) -> Image.Image:
     check_size(*image.size, name)
     with decoding(name):
-        image.load()
-        # After load(), which turns a TIFF upright itself and drops its tag.
+        samples = load_samples(image, name)
+        # After loading, which turns a TIFF upright itself and drops its tag.
         turn = upright_turn(image)
-        result = to_srgb(image, name)
+        result = to_srgb(samples, name)
     return result if turn is None else result.transpose(turn)
 
 

@@ -15,6 +15,9 @@ _CHANNELS = (1, 3, 4)
 _OVERSHOOT = 0.2
 # A float image with a peak below this is on the 0..1 scale: on 0..255 it would be black.
 _UNIT_PEAK = 1.5
+NEARLY_BLACK = 4096  # of 65535
+_FULL_SCALES = tuple(2**bits - 1 for bits in range(8, 17))
+_NEARLY_WHITE, _NEARLY_CLEAR = 240, 16  # of 255
 _GREY = ("1", "L", "LA", "La")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TIFF_GREY, _TIFF_RGB = 1, 2
@@ -64,11 +67,16 @@ def array_to_image(array: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
-def _measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
-    """Scale a file's 16-bit, 32-bit or float samples.
+def measurements_to_uint8(values: np.ndarray, name: str, bits: int = 16) -> np.ndarray:
+    """Scale a file's 16-bit, 32-bit or float samples, of which it may declare fewer `bits` used.
 
     A file cannot be fixed in one line as an array can, so odd values warn instead of failing.
     """
+    if values.dtype.kind == "u" and values.itemsize == 2 and values.shape[2:] == (4,):
+        # Opacity has its own scale, and its peak must not hide that of the colours.
+        colour, alpha = values[..., :3], values[..., 3]
+        opaque = peak if (peak := int(alpha.max())) in _FULL_SCALES else 65535
+        return np.dstack([measurements_to_uint8(colour, name, bits), _quantise(alpha, 0, opaque)])
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         warn(f"{name} holds NaN or infinite pixels; they are shown at its darkest value.")
         values = np.where(finite, values, values[finite].min() if finite.any() else 0)
@@ -78,6 +86,8 @@ def _measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
         white = _float_white(low, high)
     elif low < 0 or high > 65535:
         white = None
+    elif bits < 16 and high < 2**bits:
+        white = 2**bits - 1
     else:
         # Pillow keeps both 8-bit and 16-bit data in its 32-bit mode.
         white = 255 if values.itemsize > 2 and high <= 255 else 65535
@@ -85,12 +95,19 @@ def _measurements_to_uint8(values: np.ndarray, name: str) -> np.ndarray:
     if white is None:
         warn(f"{name} spans {low:g}..{high:g}, no standard range; it is stretched to 0..255.")
         return _quantise(values, low, high) if high > low else np.zeros(values.shape, np.uint8)
-    if white == 65535 and 0 < high < 4096:
+    if white == 65535 and 0 < high < NEARLY_BLACK:
         warn(
             f"{name} is 16-bit but peaks at {high:g}, so it is nearly black; "
             "if it holds 8-bit or 12-bit data, scale it first."
         )
     return _quantise(values, 0, white)
+
+
+def tiff_bits(stored: int, greatest: Any) -> int:
+    """The bits in use, from the tags BitsPerSample and MaxSampleValue."""
+    limit = int(np.max(greatest or 0))
+    # Some writers put the picture's own peak there, which is no scale.
+    return min(16, stored, limit.bit_length() if limit in _FULL_SCALES else 16)
 
 
 def _quantise(array: np.ndarray, black: float, white: float) -> np.ndarray:
@@ -114,7 +131,7 @@ def _to_uint8(array: np.ndarray) -> np.ndarray:
     if kind == "b":
         return array.astype(np.uint8) * np.uint8(255)
     if kind == "u" and array.itemsize <= 2:
-        return array if array.itemsize == 1 else _measurements_to_uint8(array, "The image array")
+        return array if array.itemsize == 1 else measurements_to_uint8(array, "The image array")
     if kind not in "iuf":
         raise UnghostError(
             f"An array of {array.dtype} is not an image; pass integers, floats or booleans."
@@ -141,17 +158,40 @@ def _to_uint8(array: np.ndarray) -> np.ndarray:
 
 
 def to_srgb(image: Image.Image, name: str) -> Image.Image:
-    """Return a new RGB image without metadata: profile applied, transparency over white."""
+    """Return a new RGB image without metadata: profile applied, transparency over a ground."""
     profile = image.info.get("icc_profile")
     colour, alpha = _split_alpha(image, name)
     if colour.mode == "LAB" or profile:
         colour = _apply_profile(colour, profile, name)
     result = colour.convert("RGB")
     if alpha is not None:
-        result = Image.composite(result, Image.new("RGB", result.size, "white"), alpha)
+        result = Image.composite(
+            result, Image.new("RGB", result.size, _ground(result, alpha, name)), alpha
+        )
     # A leftover orientation or profile would be applied again if the result were loaded again.
     result.info = {}
     return result
+
+
+def _ground(colour: Image.Image, alpha: Image.Image, name: str) -> str:
+    """White, unless the picture is a white shape, which only its opacity tells from the ground."""
+    opacity = np.asarray(alpha.convert("L"))
+    if (most := int(opacity.max())) < _NEARLY_CLEAR:
+        if colour.getcolors(maxcolors=1) is None:
+            warn(f"{name} has a picture, but is transparent throughout; save it without alpha.")
+        return "white"
+    if opacity.min() > most // 2:
+        return "white"
+    solid = opacity >= 0.9 * most
+    white = solid & (np.asarray(colour.convert("L")) >= _NEARLY_WHITE)
+    around = np.pad(solid, 1, constant_values=True)
+    outline = solid & ~(around[2:, 1:-1] & around[:-2, 1:-1] & around[1:-1, 2:] & around[1:-1, :-2])
+    # A page or a screenshot with rounded corners loses its outline too, and nothing that matters.
+    is_shape = solid.mean() < 0.75 or np.array_equal(white, solid)
+    if not (is_shape and white[outline].mean() > 0.5):
+        return "white"
+    warn(f"{name} is white on transparency, and would be blank on white; it is laid over black.")
+    return "black"
 
 
 def _split_alpha(image: Image.Image, name: str) -> tuple[Image.Image, Image.Image | None]:
@@ -172,7 +212,7 @@ def _deep_grey(image: Image.Image, name: str) -> tuple[Image.Image, Image.Image 
     values = np.asarray(image)
     key = image.info.get("transparency")
     alpha = Image.fromarray(values != key) if isinstance(key, int) else None
-    return Image.fromarray(_measurements_to_uint8(values, name)), alpha
+    return Image.fromarray(measurements_to_uint8(values, name)), alpha
 
 
 def _apply_profile(image: Image.Image, profile: bytes | None, name: str) -> Image.Image:
@@ -230,7 +270,8 @@ def decode_page(page: Any, name: str) -> Image.Image:
     values = page.asarray()
     if page.axes == "SYX":
         values = np.moveaxis(values, 0, -1)
-    image = Image.fromarray(np.ascontiguousarray(_measurements_to_uint8(values, name)))
+    bits = tiff_bits(page.bitspersample, page.tags.valueof(ExifTags.Base.MaxSampleValue.value))
+    image = Image.fromarray(np.ascontiguousarray(measurements_to_uint8(values, name, bits)))
     image.info["icc_profile"] = page.tags.valueof(ExifTags.Base.InterColorProfile.value)
     tag = ExifTags.Base.Orientation
     image.getexif()[tag] = int(page.tags.valueof(tag.value, 1))
