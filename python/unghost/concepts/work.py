@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -11,11 +13,12 @@ from typing import Any
 import xxhash
 
 from unghost._utils.cache import Store, default_folder
-from unghost._utils.errors import UnghostError
+from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, is_url, make_folder
 
 FILE = "work-v1.sqlite"
 _COLUMNS = ("key", "facts", "data")
+_CHECKSUM = b"+crc"  # after a result's key
 
 
 def key(*causes: object) -> bytes:
@@ -31,15 +34,45 @@ class Work:
         store.put([])  # to fail before the work, not after its first batch
 
     def __contains__(self, key: bytes) -> bool:
-        return bool(self._store.get([key]))
+        """A damaged result is not here, so that it is made again."""
+        try:
+            self[key]
+        except KeyError:
+            return False
+        except _DamagedError as error:
+            warnings.warn(f"{error.what}, so some is made again.", UnghostWarning, stacklevel=2)
+            return False
+        return True
 
     def __getitem__(self, key: bytes) -> tuple[Any, bytes]:
-        facts, data = self._store.get([key])[key]
-        return json.loads(facts), data
+        rows = self._store.get([key, key + _CHECKSUM])
+        facts, data = rows[key]
+        try:
+            stored = rows.get(key + _CHECKSUM)  # 0.1.0 stored none
+            if stored is None or stored[0] == _checksum(key, facts, data):
+                return json.loads(facts), data
+        except (TypeError, ValueError) as error:
+            raise _DamagedError from error
+        raise _DamagedError
 
     def put(self, results: Iterable[tuple[bytes, object, bytes]]) -> None:
-        """All of them or none."""
-        self._store.put([(key, json.dumps(facts), data) for key, facts, data in results])
+        """All of them or none. SQLite does not notice changed bytes, so each has a checksum."""
+        rows: list[tuple[bytes, object, bytes]] = []
+        for key, facts, data in results:
+            text = json.dumps(facts)
+            rows += [(key, text, data), (key + _CHECKSUM, _checksum(key, text.encode(), data), b"")]
+        self._store.put(rows)
+
+
+class _DamagedError(UnghostError):
+    what = f"The finished work in {FILE} is damaged"
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(f"{self.what}: run again, and that part is made again.")
+
+
+def _checksum(key: bytes, facts: bytes, data: bytes) -> int:
+    return zlib.crc32(key + facts + data)
 
 
 def work_folder_for(out: Storage) -> Path:
