@@ -130,7 +130,9 @@ def test_a_caption_or_an_image_file_over_the_limit_costs_only_itself(tiny, tmp_p
 
 def test_the_command_refuses_maps_too_large_to_hold(refusal):
     Image.new("1", (4000, 3000)).save("big.png")
-    line = refusal("explain", "big.png", "--prompts-file", written("p.txt", lines(179)))
+    line = refusal(
+        "explain", "big.png", "--prompts-file", written("p.txt", lines(179)), "--full-maps"
+    )
     assert "limit of 8 GiB" in line
 
 

@@ -26,7 +26,7 @@ def test_files_hold_what_the_library_gives(explain, tiny):
     assert done.status == 0
     (summary,) = json.loads(done.out)
     assert json.loads(Path("unghost-out/a photo é.json").read_text("utf-8")) == summary
-    assert summary["format_version"] == 1
+    assert summary["format_version"] == 2
 
     osp = unghost.OSP(["dog", "sofa"], max_atoms=1)
     expected = tiny("transformers-siglip").explainer.explain(

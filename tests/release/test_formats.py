@@ -214,6 +214,9 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
 
     printed = unghost_says(COMMANDS[name])
 
+    if explained := COMMANDS[name].startswith("explain"):
+        summary = released / "0001.json"
+        summary.write_text(json.dumps(read(summary) | {"format_version": 2}))
     if name in EVALUATIONS:
         summary = released / "evaluation.json"
         summary.write_text(json.dumps(read(summary) | {"format_version": 2}))
@@ -233,7 +236,10 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
     assert documented <= set(files(Path(name)))
     assert_same(contents(Path(name)), contents(released), tolerance, new)
     if "--json" in COMMANDS[name]:
-        assert_same(json.loads(printed), read(STORED / f"printed/{name}.json"), tolerance, new)
+        expected = read(STORED / f"printed/{name}.json")
+        if explained:
+            expected = [each | {"format_version": 2} for each in expected]
+        assert_same(json.loads(printed), expected, tolerance, new)
 
 
 def test_a_tuned_preset_opens_with_its_values_and_a_warning():

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError
+from unghost.attribution.array_files import stores_full_maps, write_npz
 from unghost.attribution.explanation import named
 from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
@@ -89,19 +89,29 @@ class Comparison:
             "reference": self.reference,
         }
 
-    def save(self, folder: str | os.PathLike[str], *, name: str = "comparison") -> dict[str, Any]:
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str = "comparison",
+        full_maps: bool | None = None,
+    ) -> dict[str, Any]:
         """Write a figure, the arrays, and JSON, which is returned.
 
         `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
+        `full_maps` says whether `map` is stored beside `grid`: by default, if it is small.
         """
         from unghost.attribution.comparison_figure import draw_png
 
-        arrays = {"grid": self.grid.numpy(), "map": self.map.numpy()}
+        arrays = {"grid": self.grid.numpy()}
+        if full_maps := stores_full_maps(full_maps, 1, self.image):
+            arrays["map"] = self.map.numpy()
         files: Writers = {
             "figure": (".png", lambda stream: stream.write(draw_png(self, dpi=150))),
-            "arrays": (".npz", lambda stream: np.savez(stream, **arrays)),
+            "arrays": (".npz", lambda stream: write_npz(stream, arrays)),
         }
-        return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
+        summary = self.to_dict() | {"image": name, "full_maps": full_maps}
+        return write_numbered(folder, Path(name).stem, files, summary)
 
     def _repr_png_(self) -> bytes:
         from unghost.attribution.comparison_figure import draw_png

@@ -13,6 +13,7 @@ from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
+from unghost.data.images import shrunk
 
 if TYPE_CHECKING:
     from unghost.attribution.comparison import Comparison
@@ -30,8 +31,7 @@ def overlay(result: "Comparison", photo: Image.Image) -> Image.Image:
 
 
 def draw_png(result: "Comparison", dpi: int) -> bytes:
-    photo, limit = result.image.copy(), result.limit or 1
-    photo.thumbnail((700, 700))
+    photo, limit = shrunk(result.image, 700), result.limit or 1
     first, second = (
         f"{printable(prompt, 30)}\n{read_as(prompt, text, 30)}".rstrip()
         for prompt, text in zip((result.first, result.second), result.texts, strict=True)

@@ -52,6 +52,12 @@ def label_map(ahead: Tensor, size: Grid | None = None) -> Tensor:
     contenders = (ahead.amax((1, 2)) > 0).nonzero()[:, 0].tolist()
     for some in batched(contenders, max(1, _VALUES_AT_ONCE // best.numel())):
         rows = torch.tensor(some, device=ahead.device)
-        lead, row = resize(ahead[rows], size).max(0)
-        label, best = torch.where(lead > best, rows[row], label), best.maximum(lead)
+        if len(some) == 1:  # as for a large photo, where an index per pixel takes much memory
+            lead, winner = resize(ahead[some[0]], size), rows[0]
+        else:
+            lead, row = resize(ahead[rows], size).max(0)
+            winner = rows[row]
+        torch.where(lead > best, winner, label, out=label)
+        torch.maximum(best, lead, out=best)
+        del lead
     return label

@@ -26,7 +26,7 @@ def check_map_size(prompts: int, image: Image.Image) -> None:
         raise UnghostError(
             f"Maps of {image.width} x {image.height} for {prompts:,} prompts would take "
             f"{values / 2**28:,.1f} GiB, over the limit of {MAX_MAP_VALUES >> 28} GiB: use fewer "
-            "prompts or a smaller image, or keep to the model's resolution (.grids, unghost run)."
+            "prompts or a smaller image, or keep to .grids and leave out --full-maps."
         )
 
 

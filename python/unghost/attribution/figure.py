@@ -11,13 +11,14 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from PIL import Image, ImageOps
+from PIL import Image
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
 from unghost.attribution.explanation import Explanation, verdict
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
+from unghost.data.images import shrunk
 
 MOST_ROWS = 12
 _COLOURS = colormaps["inferno"]
@@ -45,7 +46,7 @@ class _Sheet:
         self._columns, self._main = columns, columns[-1]
         image = self._main.image
         aspect = min(max(image.height / image.width, 0.2), 1.6)
-        self._photo = ImageOps.contain(image, (512, 512)) if max(image.size) > 512 else image
+        self._photo = shrunk(image, 512)
         self._row_height = max(_PANEL * aspect, _LEAST_ROW_HEIGHT)
         self._rows = _shown_rows(self._main)
         osp = self._main.settings.osp

@@ -27,6 +27,7 @@ from unghost.models.base import ImageModel
 
 FORMAT, FORMAT_VERSION = "unghost-segmentation", 1
 MAX_LABELS = 2**16 - 1  # what a PNG can hold beside "none"
+SAVED_SIDE = 2048  # pixels, at most, of the overlay's file
 SPECK = 0.001  # of the photo: about half a cell of the default grid
 
 
@@ -87,7 +88,10 @@ class Segmentation:
     @cached_property
     def areas(self) -> Tensor:
         """[prompts]: how many pixels each has."""
-        return torch.bincount(self.labels.flatten().long() + 1, minlength=len(self.prompts) + 1)[1:]
+        counts = torch.zeros(len(self.prompts) + 1, dtype=torch.int64, device="cpu")
+        for some in self.labels.flatten().split(2**22):
+            counts += torch.bincount(some.long() + 1, minlength=len(counts))
+        return counts[1:]
 
     @cached_property
     def boxes(self) -> list[Region]:
@@ -95,7 +99,7 @@ class Segmentation:
         from scipy import ndimage
 
         labels, found = self.labels.numpy(), list[Region]()
-        for index, extent in enumerate(ndimage.find_objects(labels + 1)):
+        for index, extent in enumerate(ndimage.find_objects(self._numbers())):
             if extent is not None and self.areas[index] >= SPECK * labels.size:
                 found += self._regions(index, extent)
         return sorted(found, key=lambda region: -region.score)
@@ -140,19 +144,25 @@ class Segmentation:
 
         `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
         """
+        from unghost.attribution.segmentation_figure import overlay
+
         files: Writers = {
             "labels": (".labels.png", lambda stream: self._label_image().save(stream, "PNG")),
-            "overlay": (".png", lambda stream: self.overlay().save(stream, "PNG")),
+            "overlay": (".png", lambda stream: overlay(self, SAVED_SIDE).save(stream, "PNG")),
         }
         return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
 
+    def _numbers(self) -> np.ndarray:
+        """Each label plus one, in a quarter of the memory."""
+        return self.labels.numpy().astype(np.uint16) + np.uint16(1)  # "none" wraps round to 0
+
     def _label_image(self) -> Image.Image:
-        """Each label plus one. A palette changes no value, and lets a viewer show them."""
+        """A palette changes no value, and lets a viewer show them."""
         from unghost.attribution.segmentation_figure import palette
 
-        values = self.labels.numpy() + 1
+        values = self._numbers()
         if len(self.prompts) > 255:
-            return Image.fromarray(values.astype(np.uint16))
+            return Image.fromarray(values)
         image = Image.fromarray(values.astype(np.uint8))
         image.putpalette(palette(self).tobytes())
         return image
@@ -167,7 +177,7 @@ class Segmentation:
         won = [i for i in shares.argsort(descending=True, stable=True).tolist() if shares[i]]
         parts = [f"{named(self.prompts[i], self.texts[i])}: {shares[i]:.1%}" for i in won[:8]]
         parts += ["..."] if len(won) > len(parts) else []
-        none = float((self.labels == competition.NONE).float().mean())
+        none = 1 - int(self.areas.sum()) / self.labels.numel()
         return f"Segmentation({', '.join([*parts, f'none: {none:.1%}'])})"
 
 

@@ -1,5 +1,6 @@
 """Draws a segmentation: its colours, the overlay, and a figure with a legend."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import ndimage
 from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
 from unghost.attribution.explanation import verdict
+from unghost.data.images import shrunk
 
 if TYPE_CHECKING:
     from unghost.attribution.segmentation import Region, Segmentation
@@ -46,8 +48,11 @@ def palette(result: "Segmentation") -> np.ndarray:
     return np.concatenate([np.zeros((1, 3), np.uint8), colours])
 
 
-def overlay(result: "Segmentation") -> Image.Image:
-    values, colours = result.labels.numpy().astype(np.int32) + 1, palette(result)
+def overlay(result: "Segmentation", longest: int | None = None) -> Image.Image:
+    colours = palette(result)
+    if longest and max(result.image.size) > longest:
+        result = replace(result, image=shrunk(result.image, longest))
+    values = result.labels.numpy().astype(np.int32) + 1
     line = max(1, round(min(values.shape) / 300))
     opacity = np.full(values.shape, round(255 * _OPACITY), np.uint8)
     for alpha, own in ((opacity, values), (opacity.T, values.T)):
@@ -107,8 +112,7 @@ def _largest_first(result: "Segmentation") -> np.ndarray:
 
 
 def draw_png(result: "Segmentation") -> bytes:
-    picture, colours, order = overlay(result), palette(result)[1:], _largest_first(result)
-    picture.thumbnail((1000, 1000))
+    picture, colours, order = overlay(result, 1000), palette(result)[1:], _largest_first(result)
 
     def entry(i: int) -> Patch:
         name, area, rival = printable(result.prompts[i], 28), int(result.areas[i]), result.rivals[i]

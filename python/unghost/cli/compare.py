@@ -8,7 +8,7 @@ from typer import Option
 
 from unghost._utils.claims import require_writable
 from unghost._utils.errors import UnghostError
-from unghost.cli.explain import OutFlag
+from unghost.cli.explain import FullMapsFlag, OutFlag
 from unghost.cli.image_job import BatchSizeFlag, ImageJob, Loaded
 from unghost.cli.options import (
     ImageRootFlag,
@@ -38,6 +38,7 @@ def compare(
     method: Annotated[str | None, Option(help="As for explain, but not daam.")] = None,
     images: ImageRootFlag = None,
     batch_size: BatchSizeFlag = 8,
+    full_maps: FullMapsFlag = None,
     out: OutFlag = Path("unghost-comparisons"),
     as_json: JsonFlag = False,
 ) -> None:
@@ -65,7 +66,7 @@ def compare(
         require_writable(out)
         results = comparer(*batch[0].prompts)([each.image for each in batch])
         for each, result in zip(batch, results, strict=True):
-            job.report(result.save(out, name=each.name), _print_summary)
+            job.report(result.save(out, name=each.name, full_maps=full_maps), _print_summary)
     job.finish()
 
 

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from unghost.attribution.presets import Options
 
 OutFlag = Annotated[Path, Option(help="The folder to write to. Nothing in it is overwritten.")]
+FullMapsFlag = Annotated[
+    bool | None, Option(help="Store maps at the image's size. By default, only if they are small.")
+]
 _DEMO_PROMPTS = ["helmet", "space shuttle", "hard hat", "dog"]
 
 
@@ -37,12 +40,13 @@ def explain(
     method: Annotated[str | None, Option(help=METHOD_HELP)] = None,
     osp: Annotated[bool | None, Option(help="Project distractors out of each prompt.")] = None,
     images: ImageRootFlag = None,
+    full_maps: FullMapsFlag = None,
     out: OutFlag = Path("unghost-out"),
     as_json: JsonFlag = False,
 ) -> None:
     """Draw where a model sees each prompt in each image."""
     given, options = prompts.given() or [], maps.options(method, osp)
-    _run(ImageJob.open(source, images, as_json), given, options, model, out)
+    _run(ImageJob.open(source, images, as_json), given, options, model, out, full_maps)
 
 
 @with_flag_groups
@@ -58,14 +62,21 @@ def demo(model: ModelFlags, out: OutFlag = Path("unghost-demo"), as_json: JsonFl
 
 
 def _run(
-    job: ImageJob, shared: list[str], options: "Options", model: ModelFlags, out: Path
+    job: ImageJob,
+    shared: list[str],
+    options: "Options",
+    model: ModelFlags,
+    out: Path,
+    full_maps: bool | None = None,
 ) -> None:
     from unghost.attribution.explanation import check_map_size
     from unghost.attribution.plan import as_prompts
     from unghost.report.explanation_files import figure_columns, write_explanation
 
     def check(loaded: Loaded) -> None:
-        check_map_size(len(as_prompts(loaded.prompts)), loaded.image)
+        count = len(as_prompts(loaded.prompts))
+        if full_maps:
+            check_map_size(count, loaded.image)
 
     explainer = None
     for name, image, prompts in job.read(shared, check):
@@ -73,7 +84,7 @@ def _run(
         explainer = explainer or model.load()  # only once there is something to explain
         variants = figure_columns(explainer.settings(options))
         columns = explainer.explain_variants(image, prompts, variants)
-        job.report(write_explanation(columns, name, out), _print_summary)
+        job.report(write_explanation(columns, name, out, full_maps), _print_summary)
     job.finish()
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from unghost.data.sources import NamedImage
 
+_MOST_PIXELS_IN_A_BATCH = 16_000_000  # a larger image goes alone, to spare memory
 BatchSizeFlag = Annotated[int, typer.Option(min=1, help="Images in a forward pass.")]
 
 
@@ -64,7 +65,12 @@ class ImageJob:
     ) -> Iterator[list[Loaded]]:
         """As `read`, in runs of up to `size` images that have the same prompts."""
         loaded = self.read(shared, check, own_prompts)
-        return batched_until_error(loaded, size, lambda each: each.prompts)
+
+        def group(each: Loaded) -> object:
+            is_large = each.image.width * each.image.height > _MOST_PIXELS_IN_A_BATCH
+            return each.prompts, is_large and each.name
+
+        return batched_until_error(loaded, size, group)
 
     def report(self, summary: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
         if self._as_json:

@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.text import printable
 from unghost.concepts.words import find_span, phrase_spans, tokens_in
+from unghost.data.images import shrunk
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
@@ -130,7 +131,7 @@ class ConceptExplanation:
         if (image := self._image) is not None:
             left, top = top.subfigures(1, 2, squeeze=False, width_ratios=(2, 3))[0]
             axes = left.subplots()
-            axes.imshow(ImageOps.contain(image, (600, 600)) if max(image.size) > 600 else image)
+            axes.imshow(shrunk(image, 600))
             axes.set_axis_off()
         rows = top.subfigures(len(best), 1, squeeze=False)[:, 0]
         for row, (name, score) in zip(rows, best, strict=True):
