@@ -49,7 +49,7 @@ class Work:
         facts, data = rows[key]
         try:
             stored = rows.get(key + _CHECKSUM)  # 0.1.0 stored none
-            if stored is None or stored[0] == _checksum(key, facts, data):
+            if stored is None or stored[0] == _checksum(key, facts, data).encode():
                 return json.loads(facts), data
         except (TypeError, ValueError) as error:
             raise _DamagedError from error
@@ -71,8 +71,8 @@ class _DamagedError(UnghostError):
         super().__init__(f"{self.what}: run again, and that part is made again.")
 
 
-def _checksum(key: bytes, facts: bytes, data: bytes) -> int:
-    return zlib.crc32(key + facts + data)
+def _checksum(key: bytes, facts: bytes, data: bytes) -> str:
+    return str(zlib.crc32(key + facts + data))
 
 
 def work_folder_for(out: Storage) -> Path:
