@@ -234,7 +234,12 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
     tolerance = METRIC_TOLERANCE if name in (*EVALUATIONS, "preset") else TOLERANCE
     documented = {file for file in FILES[name] if not file.endswith((".lock", ".sqlite"))}
     assert documented <= set(files(Path(name)))
-    assert_same(contents(Path(name)), contents(released), tolerance, new)
+    expected = contents(released)
+    if name == "run-list":  # "bus" is none of its labels, which the release took for absent
+        for part in ("part-000000.parquet", "part-000001.parquet"):
+            for row in expected[part]["rows"]:
+                row["labelled"] = None if row["prompt"] == "bus" else row["labelled"]
+    assert_same(contents(Path(name)), expected, tolerance, new)
     if "--json" in COMMANDS[name]:
         expected = read(STORED / f"printed/{name}.json")
         if explained:
