@@ -3,9 +3,11 @@ from copy import deepcopy
 
 import pytest
 import torch
+from timm.layers import resample_abs_pos_embed
 
+from support import tiny_models
 from support.tiny_models import photo
-from unghost import OSP, UnghostError, UnghostWarning
+from unghost import OSP, Explainer, UnghostError, UnghostWarning
 from unghost.attribution.presets import Preset, open_preset, resolve
 from unghost.attribution.settings import Settings
 from unghost.dictionary import Dictionary
@@ -220,3 +222,21 @@ def test_a_papers_preset_refuses_what_it_was_not_tuned_for():
     with pytest.raises(UnghostError, match="no values for cam: use legrad"):
         resolve({"preset": "coco-wordnet", "method": "cam", "osp": False}, "clip")
     assert resolve({"preset": "coco-wordnet", "osp": False}, "clip").osp is None
+
+
+@pytest.mark.parametrize("side", [24, 64])
+@pytest.mark.parametrize("kind", ["transformers-clip", "transformers-siglip"])
+def test_the_paper_resizes_positions_as_timm_does(tiny, tmp_path, kind, side):
+    small, is_clip = tiny(kind), kind.endswith("-clip")
+    make = tiny_models.transformers_clip if is_clip else tiny_models.transformers_siglip
+    resized, processor = make(*([] if is_clip else [tmp_path]), image_size=side)
+    weights, key = small.model.state_dict(), "vision_model.embeddings.position_embedding.weight"
+    grid = [side // 8] * 2
+    positions = resample_abs_pos_embed(weights[key][None], grid, num_prefix_tokens=int(is_clip))
+    resized.load_state_dict(weights | {key: positions[0]})
+    ours, timms = (
+        each.explain(photo(), "cat", preset="paper", size=side, osp=False).grids
+        for each in (small.explainer, Explainer.from_model(resized, processor))
+    )
+    assert ours.max() == 1
+    torch.testing.assert_close(ours, timms, rtol=0, atol=1e-4)

@@ -67,6 +67,7 @@ def test_a_gpu_without_kernels_warns_once_and_uses_the_twin(monkeypatch, first, 
     monkeypatch.setattr(_native, "cuda_why_unusable", lambda _: "old driver", raising=False)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     with pytest.warns(UnghostWarning, match=cause) as caught:
         assert OPS[first]().backend == "torch"
     with warnings.catch_warnings(action="error"):
@@ -74,6 +75,20 @@ def test_a_gpu_without_kernels_warns_once_and_uses_the_twin(monkeypatch, first, 
     assert len(caught) == 1
     with pytest.raises(UnghostError, match=cause):
         OPS[first](backend="cuda")
+
+
+@pytest.mark.usefixtures("fresh_cuda_checks")
+@pytest.mark.parametrize("version", [None, "13.0"])
+@pytest.mark.parametrize("capability", [(7, 0), (7, 5)])
+def test_a_v100_or_t4_uses_the_twin_with_no_advice_to_rebuild(monkeypatch, version, capability):
+    choose = dispatch.choose
+    monkeypatch.setattr(dispatch, "choose", lambda name, _, dtype: choose(name, GPU, dtype))
+    monkeypatch.setattr(_native, "CUDA_VERSION", version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    with warnings.catch_warnings(action="error"):
+        assert [call().backend for call in OPS.values()] == ["torch"] * 3
+    with pytest.raises(UnghostError, match=r"sm_80 or newer; use the torch back end\.$"):
+        OPS["omp"](backend="cuda")
 
 
 def test_a_cuda_call_that_fails_raises():

@@ -8,6 +8,7 @@ import pytest
 
 from release import maps
 from support import tiny_diffusion
+from unghost.models.vit.tower import Stem
 
 TOLERANCE = 2e-3
 
@@ -46,9 +47,17 @@ def error(options, name, found, expected):
 
 
 @pytest.mark.parametrize("model", INDEX)
-def test_maps_equal_the_releases(model, tiny, tmp_path):
+def test_maps_equal_the_releases(model, tiny, tmp_path, monkeypatch):
+    # The one correction: at another size, the paper's preset now antialiases the positions.
+    resize = Stem.positions_on
+
+    def as_released(stem, grid, antialias):
+        assert antialias == (options.get("preset") == "paper")
+        return resize(stem, grid)
+
     diffusion = model in tiny_diffusion.BUILDERS
     explainer = maps.pipeline_explainer(model, tmp_path) if diffusion else tiny(model).explainer
+    monkeypatch.setattr(Stem, "positions_on", as_released)
     wrong = []
     for options, expected in pinned(model):
         found = uncalibrated(maps.explain(explainer, INDEX[model]["prompts"], options))

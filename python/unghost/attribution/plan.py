@@ -166,7 +166,9 @@ def view_encoder(model: ImageModel, plans: Sequence[Plan], half: bool = False) -
     `half` allows half precision where they bear it. Their maps must then keep their own scales.
     """
     layouts, layers = [plan.layout for plan in plans], max(plan.layers for plan in plans)
-    return ViewEncoder(model, layouts, layers, half and all(plan.bears_half for plan in plans))
+    half = half and all(plan.bears_half for plan in plans)
+    # A plan that only gives the presence for a paper's plan must see the same features.
+    return ViewEncoder(model, layouts, layers, half, any(plan.settings.paper for plan in plans))
 
 
 def working_memory(device: torch.device) -> int:

@@ -103,12 +103,17 @@ class ViewEncoder:
     """From images to activations, for layouts on one grid. A view that they share is made once."""
 
     def __init__(
-        self, model: ImageModel, layouts: Sequence[Layout], layers: int, half: bool = False
+        self,
+        model: ImageModel,
+        layouts: Sequence[Layout],
+        layers: int,
+        half: bool = False,
+        paper: bool = False,
     ) -> None:
         (grid,) = {layout.grid for layout in layouts}
         self._boxes = tuple(dict.fromkeys(box for layout in layouts for box in layout.boxes))
         self._model, self._size, self._device = model, model.input_size(grid), model.device
-        self._forward = model.encoder(grid, layers, half)
+        self._forward = model.encoder(grid, layers, half, paper)
 
     def __call__(self, images: Sequence[Image.Image]) -> Activations:
         return self.encode([self.preprocess(image) for image in images])

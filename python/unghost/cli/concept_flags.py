@@ -21,7 +21,7 @@ class ChatModelFlags:
         ),
     ] = None
     device: Annotated[str | None, Option(help="The device, if not the best: cpu or cuda.")] = None
-    dtype: Annotated[str | None, Option(help="By default, bfloat16 on CUDA, else float32.")] = None
+    dtype: Annotated[str | None, Option(help="By default, half on CUDA, else float32.")] = None
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Trust pickled weights.")] = False
 
     def open(self, folder: str) -> "ConceptDictionary":

@@ -43,7 +43,6 @@ def doctor(json: JsonFlag = False) -> None:
 
 _DEVELOPERS_EXTRAS = ("test", "lint", "bench")
 _REINSTALL = "Run pip install . in your clone of unghost."
-_OLDEST_GPU = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -177,7 +176,7 @@ def _kernels() -> Iterator[Finding]:
         yield from _kernels_on(level, "cpu")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         name = f"kernels on cuda:{index}"
-        if torch.version.hip or torch.cuda.get_device_capability(index) < _OLDEST_GPU:
+        if dispatch.has_no_kernels(index):
             yield Finding(name, "they need NVIDIA's sm_80 or newer, so ops use plain torch", "note")
         elif reason := dispatch.why_no_cuda(index):
             cause, _, remedy = reason.rpartition("; ")

@@ -135,7 +135,7 @@ def discover(
         image_root: Where the paths in a manifest or a COCO file start.
         work: A folder for each stage's results. With it, a killed job resumes.
         batch_size: Images or crops at a time.
-        device, dtype, allow_pickle: How to load the model. By default, bfloat16 on CUDA.
+        device, dtype, allow_pickle: How to load the model. By default, half precision on CUDA.
         ray: Spread the model's work over Ray: True, or a cluster's address.
         workers: Ray's actors. By default one for each GPU, or else each node.
         concepts: The names to look for. By default, the model names what it sees.

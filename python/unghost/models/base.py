@@ -174,11 +174,14 @@ class ImageModel(Model):
         return np.asarray(image.resize(size[::-1], self.resample))
 
     @abstractmethod
-    def encoder(self, grid: Grid, layers: int, half: bool = False) -> Callable[[Tensor], Features]:
+    def encoder(
+        self, grid: Grid, layers: int, half: bool = False, paper: bool = False
+    ) -> Callable[[Tensor], Features]:
         """The forward pass of preprocessed views, for methods that read the last `layers`.
 
         It is for one job, since it holds constants made from the weights as they are now. With
-        `half`, the maps can bear products in half precision, if the model cares to use it.
+        `half`, the maps can bear products in half precision, if the model cares to use it. With
+        `paper`, position embeddings are resized as in the OSP authors' code.
         """
 
     @abstractmethod

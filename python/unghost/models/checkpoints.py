@@ -9,6 +9,8 @@ import torch
 from unghost._utils.errors import UnghostError
 from unghost.models import hub
 
+_READ_TOO = ("generation_config.json", "adapter_config.json", "adapter_model.safetensors")
+
 
 def load_checkpoint(
     kind: Any,
@@ -21,9 +23,10 @@ def load_checkpoint(
     remedy: str = "save the whole model",
 ) -> Any:
     """A missing weight would be left random, so it is an error unless its prefix is `unused`."""
+    folder = hub.download_weights(name, hub.TRANSFORMERS_WEIGHTS, allow_pickle, also=_READ_TOO)
     with hub.explained(name), quiet_transformers():
         model, report = kind.from_pretrained(
-            name,
+            folder,
             dtype=dtype,
             use_safetensors=None if allow_pickle else True,
             trust_remote_code=False,

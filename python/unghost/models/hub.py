@@ -1,6 +1,6 @@
 """Finds a model's files in a folder or on the Hugging Face Hub, and says why when it cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,23 @@ from safetensors import SafetensorError
 from unghost._utils.errors import UnghostError
 from unghost.data.text import parse_json, read_text
 
+TRANSFORMERS_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
+
+
+class _UnreachableError(UnghostError):
+    pass
+
 
 def find(name: str, file: str) -> Path | None:
     """The local path of one of a model's files, or `None` if the model has no such file."""
     if Path(name).is_dir():
         return path if (path := Path(name, file)).is_file() else None
+    if Path(name).is_file():
+        raise UnghostError(
+            f"{name} is a single file: give a folder that also has the model's configuration and "
+            "tokenizer, as save_pretrained writes it."
+        )
     with explained(name):
         try:
             return Path(hf_hub_download(name, file))
@@ -26,6 +38,62 @@ def find(name: str, file: str) -> Path | None:
             raise
         except errors.EntryNotFoundError:
             return None
+
+
+def find_optional(name: str, file: str) -> Path | None:
+    """Offline, a file that never existed looks unreachable, so one that is not cached is none."""
+    try:
+        return find(name, file)
+    except _UnreachableError:
+        return None
+
+
+def download_weights(
+    name: str, kinds: tuple[str, str], allow_pickle: bool, part: str = "", also: Sequence[str] = ()
+) -> str:
+    """The folder that has the main branch's weights, their configuration, and any of `also`.
+
+    Given a hub name without safetensors, transformers would take those of anyone's pull request,
+    or have a service convert the model. Given a folder, it asks nothing of anyone.
+    """
+    if Path(name).is_dir():
+        return name
+    (safe, pickled), inside = kinds, f"{part}/" if part else ""
+    half = [safe.replace(".", ".fp16.")] if part else []
+    pickles = [inside + pickled, f"{inside}{pickled}.index.json"]
+    files = [inside + file for file in (safe, f"{safe}.index.json", *half)]
+    config = find(name, f"{inside}config.json")
+    try:
+        weights = _first(name, files + pickles if allow_pickle else files)
+    except _UnreachableError:
+        if allow_pickle or not any(is_cached(name, file) for file in pickles):
+            raise
+        weights = None
+    if weights is None and not allow_pickle:
+        raise pickle_refused(name)
+    if weights is None or config is None:
+        lacking = f"{inside}config.json" if weights else f"{files[0]} or {pickles[0]}"
+        raise UnghostError(f"{name} has no {lacking}: choose a model that has.")
+    shards = _json_object(weights).get("weight_map", {}) if weights.suffix == ".json" else {}
+    found = [weights, *(find(name, inside + shard) for shard in sorted(set(shards.values())))]
+    if any(path is None or path.parent != config.parent for path in found):
+        raise UnghostError(f"{name} lacks a shard, or changed during the download: try again.")
+    for file in also:
+        find_optional(name, file)
+    return str(config.parent.parent if part else config.parent)
+
+
+def _first(name: str, files: Sequence[str]) -> Path | None:
+    failure = None
+    for file in files:
+        try:
+            if (path := find(name, file)) is not None:
+                return path
+        except _UnreachableError as error:  # offline, so is a file that never existed
+            failure = failure or error
+    if failure:
+        raise failure
+    return None
 
 
 def is_cached(name: str, file: str) -> bool:
@@ -48,20 +116,32 @@ def revision(name: str) -> str | None:
 
 def read_json(name: str, *files: str) -> dict[str, Any]:
     """The first of `files` that the model has."""
+    if (path := _first(name, files)) is not None:
+        return _json_object(path)
+    if files[0] == "config.json":
+        _refuse_other_layouts(name)
     advice = "save the model and its processor there" if Path(name).is_dir() else "check the name"
-    failure = UnghostError(f"{name} has no {files[0]}: {advice}.")
-    for file in files:
-        try:
-            path = find(name, file)
-        except UnghostError as error:  # offline, a file that never existed looks unreachable
-            failure = error
-            continue
-        if path is not None:
-            content = parse_json(read_text(path), str(path))
-            if not isinstance(content, dict):
-                raise UnghostError(f"{path} must hold a JSON object: save the model again.")
-            return content
-    raise failure
+    raise UnghostError(f"{name} has no {files[0]}: {advice}.")
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    content = parse_json(read_text(path), str(path))
+    if not isinstance(content, dict):
+        raise UnghostError(f"{path} must hold a JSON object: save the model again.")
+    return content
+
+
+def _refuse_other_layouts(name: str) -> None:
+    if find(name, "adapter_config.json"):
+        raise UnghostError(
+            f"{name} holds only a peft adapter: load it on its base model, call "
+            "merge_and_unload(), and save the result with its processor."
+        )
+    if find(name, "0_CLIPModel/config.json"):
+        first = "" if Path(name).is_dir() else "download it, and "
+        raise UnghostError(
+            f"{name} is in the layout of sentence-transformers: {first}give its folder 0_CLIPModel."
+        )
 
 
 def pickle_refused(name: str) -> UnghostError:
@@ -104,7 +184,7 @@ def _diagnose(name: str, part: str, error: BaseException) -> UnghostError:
             f"The hub refused access to {name}: check the spelling, your token and your proxy."
         )
     if caused_by(errors.LocalEntryNotFoundError) or caused_by(errors.OfflineModeIsEnabled):
-        return UnghostError(
+        return _UnreachableError(
             f"{name} is not cached and the hub cannot be reached: check the network and "
             "HF_HUB_OFFLINE, or give a local folder."
         )

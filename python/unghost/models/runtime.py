@@ -42,6 +42,11 @@ def choose_dtype(dtype: str | torch.dtype) -> torch.dtype:
     return _DTYPES[name]
 
 
+def half_dtype(gpu: torch.device) -> torch.dtype:
+    """Before sm_80, as on a T4 or a V100, bfloat16 is only emulated."""
+    return torch.bfloat16 if torch.cuda.get_device_capability(gpu) >= (8, 0) else torch.float16
+
+
 @contextmanager
 def plain_computation(device: torch.device) -> Iterator[None]:
     """Undo the caller's grad mode and autocast, so that neither changes a result."""

@@ -19,6 +19,7 @@ _ALL_CPU_LEVELS = {
 }
 CPU_LEVELS = {name: isa for name, isa in _ALL_CPU_LEVELS.items() if _native.cpu_supports(isa)}
 _BEST_CPU = next(iter(CPU_LEVELS))
+_OLDEST_GPU = (8, 0)
 
 
 def backends() -> tuple[str, ...]:
@@ -57,9 +58,16 @@ def cuda_queue(device: torch.device) -> Iterator[tuple[int, int]]:
         yield device.index, torch.cuda.current_stream(device).cuda_stream
 
 
+def has_no_kernels(index: int) -> bool:
+    """Return whether that GPU is one that no build has kernels for."""
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(index) < _OLDEST_GPU
+
+
 @cache
 def why_no_cuda(index: int) -> str:
     """Return why the kernels cannot run on that GPU and what to do, or "" if they can."""
+    if has_no_kernels(index):
+        return "the kernels need NVIDIA's sm_80 or newer; use the torch back end"
     if _native.CUDA_VERSION is None:
         return (
             "unghost was built without CUDA; reinstall it with -Ccmake.define.UNGHOST_CUDA=ON, "
@@ -81,7 +89,7 @@ def why_no_cuda(index: int) -> str:
 @cache  # so that it warns once
 def _default_on_gpu(index: int) -> str:
     reason = why_no_cuda(index)
-    if reason:
+    if reason and not has_no_kernels(index):  # only where something can be done
         warnings.warn(f"Using the slower torch back end: {reason}.", UnghostWarning, stacklevel=4)
     return "torch" if reason else "cuda"
 

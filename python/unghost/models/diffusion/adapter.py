@@ -121,7 +121,9 @@ class Diffusion(ImageModel):
         factor = self.pipeline.vae_scale_factor
         return grid[0] * factor, grid[1] * factor
 
-    def encoder(self, grid: Grid, layers: int, half: bool = False) -> Callable[[Tensor], Latents]:
+    def encoder(
+        self, grid: Grid, layers: int, half: bool = False, paper: bool = False
+    ) -> Callable[[Tensor], Latents]:
         # One view at a time, since the VAE takes gigabytes for each.
         return lambda pixels: Latents(self, [self.encode(view) for view in pixels])
 

@@ -105,16 +105,19 @@ def _load_scheduler(name: str, class_name: str | None) -> Any:
 
 
 def _load_model(name: str, part: str, kind: Any, dtype: torch.dtype, allow_pickle: bool) -> Any:
-    stored = [path.name for path in Path(name, part).glob("*.safetensors")]
+    is_text = part.startswith("text")
+    kinds = hub.TRANSFORMERS_WEIGHTS if is_text else hub.DIFFUSERS_WEIGHTS
+    folder = hub.download_weights(name, kinds, allow_pickle, part)
+    stored = [path.name for path in Path(folder, part).glob("*.safetensors")]
     only_half = bool(stored) and all(".fp16" in file for file in stored)
     with hub.explained(name, f"the {part} of "):
         model, report = kind.from_pretrained(
-            name,
+            folder,
             subfolder=part,
             variant="fp16" if only_half else None,
             use_safetensors=None if allow_pickle else True,
             output_loading_info=True,
-            **{"dtype" if part.startswith("text") else "torch_dtype": dtype},
+            **{"dtype" if is_text else "torch_dtype": dtype},
         )
     require_whole(f"The {part} of {name}", report["missing_keys"], "save the whole pipeline again")
     return model

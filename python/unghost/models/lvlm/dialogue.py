@@ -206,7 +206,7 @@ class Dialogue:
     def _answer(self, tokens: list[int], residuals: Tensor) -> Answer:
         residuals = residuals.to("cpu", torch.float32, copy=True)
         if not residuals.isfinite().all():
-            raise UnghostError("The model's output is not finite: use bfloat16 or float32.")
+            raise UnghostError("The model's output is not finite: use dtype float32.")
         pieces = self._template.pieces(tokens)
         return Answer("".join(pieces), tokens, pieces, residuals)
 

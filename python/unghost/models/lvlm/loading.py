@@ -12,7 +12,7 @@ from unghost.models import hub
 from unghost.models.checkpoints import load_checkpoint, quiet_transformers
 from unghost.models.lvlm.families import family_of
 from unghost.models.lvlm.model import LVLM
-from unghost.models.runtime import choose_device, choose_dtype
+from unghost.models.runtime import choose_device, choose_dtype, half_dtype
 
 # The smallest of the paper's Qwen family: ungated, Apache-2.0, and it fits a laptop.
 DEFAULT_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
@@ -52,11 +52,11 @@ def load_lvlm(
     dtype: str | torch.dtype | None = None,
     allow_pickle: bool = False,
 ) -> LVLM:
-    """Without a `dtype`: bfloat16 on CUDA, and float32 elsewhere."""
+    """Without a `dtype`: half precision on CUDA, and float32 elsewhere."""
     import transformers
 
     name, target = os.path.expanduser(name_or_folder), choose_device(device)
-    precision = choose_dtype(dtype or ("bfloat16" if target.type == "cuda" else "float32"))
+    precision = choose_dtype(dtype or (half_dtype(target) if target.type == "cuda" else "float32"))
     family = family_of(name, hub.read_json(name, "config.json"))
     for package in family.needs:
         import_extra(package, "lvlm")

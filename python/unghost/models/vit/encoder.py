@@ -167,11 +167,13 @@ class DualEncoder(ImageModel):
         patch = self.tower().stem.patch
         return grid[0] * patch[0], grid[1] * patch[1]
 
-    def encoder(self, grid: Grid, layers: int, half: bool = False) -> Callable[[Tensor], Trace]:
+    def encoder(
+        self, grid: Grid, layers: int, half: bool = False, paper: bool = False
+    ) -> Callable[[Tensor], Trace]:
         with plain_computation(self.device):
             tower = self.tower()
             precision = torch.float16 if half and self.may_use_half else self.dtype
-            forward = self._forward_pass(tower, grid, precision)
+            forward = self._forward_pass(tower, grid, precision, paper)
         keep = max(layers, REGION_LAYERS) + 1  # a block's input, and its output
         return lambda pixels: Trace(tower, forward(pixels, keep), grid, precision)
 
@@ -219,6 +221,7 @@ class DualEncoder(ImageModel):
 
     def verify_again(self) -> None:
         """If its layers may have changed since. Other weights are no matter: they are borrowed."""
+        require_loaded(self.name, self.model.parameters())
         now = self._vision_stamp()
         if now.runs_own_code or not now.matches(self._verified):
             self.verify()
@@ -249,9 +252,11 @@ class DualEncoder(ImageModel):
         allowed = _LARGEST_EMBEDDING_ERROR.get(self.dtype, _LARGEST_FULL_PRECISION_ERROR)
         return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
 
-    def _forward_pass(self, tower: VisionTower, grid: Grid, precision: torch.dtype) -> ForwardPass:
+    def _forward_pass(
+        self, tower: VisionTower, grid: Grid, precision: torch.dtype, antialias: bool = False
+    ) -> ForwardPass:
         form = self.pixel_format
-        return ForwardPass(tower, grid, precision, form.mean, form.std)
+        return ForwardPass(tower, grid, precision, form.mean, form.std, antialias)
 
     def _trained_size(self) -> tuple[int, int]:
         return self.input_size(self.tower().stem.trained_grid)

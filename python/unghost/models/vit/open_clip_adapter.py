@@ -38,34 +38,56 @@ def load_tagged(name: str, dtype: torch.dtype, allow_pickle: bool) -> "OpenClipE
             raise hub.pickle_refused(name)
     # open_clip only warns when a tag was trained with the other GELU.
     options = {"pretrained": tag, "force_quick_gelu": config.get("quick_gelu", False)}
-    return _create(architecture, f"open_clip:{name}", dtype, options)
+    text = (open_clip.get_model_config(architecture) or {}).get("text_cfg", {})
+    return _create(architecture, f"open_clip:{name}", dtype, options, text)
 
 
 def load(name: str, dtype: torch.dtype, allow_pickle: bool) -> "OpenClipEncoder":
     """`name` is a folder or a hub repository that holds an open_clip configuration."""
-    if '"trust_remote_code": true' in json.dumps(hub.read_json(name, CONFIG_FILE)):
+    config = hub.read_json(name, CONFIG_FILE)
+    if '"trust_remote_code": true' in json.dumps(config):
         raise UnghostError(f"{name} runs remote code: load it yourself, and use from_model.")
     folder = Path(name)
     # open_clip prefers a pickle with a familiar name to safetensors with any other.
     may_hold_pickle = not folder.is_dir() or any(folder.glob("*.bin")) or any(folder.glob("*.pth"))
     if may_hold_pickle and not allow_pickle and hub.find(name, _SAFE_WEIGHTS) is None:
         raise hub.pickle_refused(name)
-    return _create(f"local-dir:{name}" if folder.is_dir() else f"hf-hub:{name}", name, dtype, {})
+    if folder.is_dir():  # which holds the tokenizer too
+        return _create(f"local-dir:{name}", name, dtype, {}, {})
+    text = config.get("model_cfg", {}).get("text_cfg", {})
+    return _create(f"hf-hub:{name}", name, dtype, {}, text)
 
 
 def _create(
-    source: str, name: str, dtype: torch.dtype, options: dict[str, Any]
+    source: str, name: str, dtype: torch.dtype, options: dict[str, Any], text: dict[str, Any]
 ) -> "OpenClipEncoder":
     open_clip = import_extra("open_clip", "open-clip")
     with hub.explained(name):
         model = open_clip.create_model(
             source, precision=_PRECISION[dtype], require_pretrained=True, **options
         )
-        tokenizer = open_clip.get_tokenizer(source)
+        tokenizer = open_clip.get_tokenizer(source, **_tokenizer_options(text))
     return OpenClipEncoder(model.eval(), tokenizer, name)
 
 
+def _tokenizer_options(text: dict[str, Any]) -> dict[str, Any]:
+    """transformers looks for a config.json, and takes a mirror's 404 for a lost connection."""
+    repository = text.get("hf_tokenizer_name")
+    if not repository or hub.find_optional(repository, "config.json"):
+        return {}
+    import transformers
+
+    return {"config": transformers.PreTrainedConfig()}
+
+
 def wrap(model: Any, tokenizer: Any) -> "OpenClipEncoder":
+    kinds = (*type(model).__mro__, *type(model.visual).__mro__)
+    if not any(kind.__module__.startswith("open_clip") for kind in kinds):
+        raise UnghostError(
+            f"This {type(model).__name__} is not open_clip's, and OpenAI's clip package is not "
+            "supported: for its weights, use from_pretrained('open_clip:ViT-B-16/openai') or the "
+            "like."
+        )
     if not hasattr(tokenizer, "context_length"):
         raise UnghostError(
             f"An open_clip model needs its tokenizer, not {type(tokenizer).__name__}: "

@@ -31,12 +31,13 @@ class Stem:
     def trained_grid(self) -> Grid:
         return self.positions.shape[0], self.positions.shape[1]
 
-    def positions_on(self, grid: Grid) -> Tensor:
-        """[patches, width], for any grid."""
+    def positions_on(self, grid: Grid, antialias: bool = False) -> Tensor:
+        """[patches, width], for any grid. Even to enlarge, `antialias` takes another cubic."""
         if grid == self.trained_grid:
             return self.positions.flatten(0, 1)
         wide = self.positions.permute(2, 0, 1)[None].to(working_dtype(self.positions))
-        return F.interpolate(wide, grid, mode="bicubic", align_corners=False)[0].flatten(1).T
+        resized = F.interpolate(wide, grid, mode="bicubic", antialias=antialias)
+        return resized[0].flatten(1).T
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,14 @@ class ForwardPass:
         precision: torch.dtype,
         mean: Sequence[float],
         std: Sequence[float],
+        antialias: bool = False,
     ) -> None:
         stem, self._tower, self._precision = tower.stem, tower, precision
         wide, device = working_dtype(stem.kernel), stem.kernel.device
         self._mean, self._std = (torch.tensor(x, dtype=wide, device=device) for x in (mean, std))
         # Not a convolution, which cuDNN would round to TF32.
         self._embed = Linear(stem.kernel.permute(0, 2, 3, 1).flatten(1), stem.bias)
-        self._positions = stem.positions_on(grid).to(stem.kernel.dtype)
+        self._positions = stem.positions_on(grid, antialias).to(stem.kernel.dtype)
         self._prefix = stem.prefix.to(stem.kernel.dtype)
 
     def standardise(self, pixels: Tensor) -> Tensor:
