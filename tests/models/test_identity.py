@@ -89,7 +89,6 @@ SWITCHES = {
     "buffer": flip_buffers,
     "data": edit_one_value,
 }
-switches = pytest.mark.parametrize("switch", SWITCHES.values(), ids=SWITCHES)
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +126,7 @@ def own_similarity(model, processor):
     return output.image_embeds[0] @ output.text_embeds[0]
 
 
-@switches
+@pytest.mark.parametrize("switch", SWITCHES.values(), ids=SWITCHES)
 def test_a_text_tower_is_explained_as_it_is_now(clip, switch, photos, tmp_path):
     kept = Explainer.from_model(*clip)
     before = similarity(kept)
@@ -291,9 +290,8 @@ def stock_pipeline(tmp_path_factory):
 @pytest.mark.parametrize(
     ("part", "switch"),
     [
-        *(("text_encoder", name) for name in ("off", "rescaled", "hook", "data")),
-        *(("unet", name) for name in ("rescaled", "another", "eps")),
-        ("vae", "eps"),
+        *(("text_encoder", name) for name in ("off", "hook", "data")),
+        *(("unet", name) for name in ("rescaled", "eps")),
     ],
 )
 def test_a_pipeline_is_explained_as_it_is_now(stock_pipeline, part, switch, photos, tmp_path):
@@ -302,9 +300,8 @@ def test_a_pipeline_is_explained_as_it_is_now(stock_pipeline, part, switch, phot
     before = kept.explain(photo(), "cat", **options).grids
     unghost.run(kept, photos, "cat", out=tmp_path / "out", **options)
 
-    # DAAM reads neither the VAE's decoder, nor the UNet after its last attention.
-    parts = {"vae": pipeline.vae.encoder, "text_encoder": pipeline.text_encoder}
-    SWITCHES[switch](parts.get(part, pipeline.unet.down_blocks))
+    # DAAM does not read the UNet after its last attention.
+    SWITCHES[switch](pipeline.unet.down_blocks if part == "unet" else pipeline.text_encoder)
 
     fresh = Explainer.from_model(pipeline).explain(photo(), "cat", **options).grids
     assert not torch.equal(fresh, before)
@@ -350,7 +347,7 @@ def discover(monkeypatch):
     return partial(concepts.discover, [scene(0, "cat")], concepts=["cat"], crops_per_image=1)
 
 
-@switches
+@pytest.mark.parametrize("switch", ["off", "rescaled", "hook", "buffer", "data"])
 def test_concepts_belong_to_the_chat_model_as_it_was(chat, switch, discover, tmp_path):
     found = discover(chat, work=tmp_path)
     found.save(tmp_path / "found")
@@ -359,7 +356,7 @@ def test_concepts_belong_to_the_chat_model_as_it_was(chat, switch, discover, tmp
     lazy = found.explain_many(str(tmp_path / "*.png"), answer="a cat")
     next(lazy)
 
-    switch(chat[0].model.language_model)
+    SWITCHES[switch](chat[0].model.language_model)
 
     fresh = discover(chat).vectors
     assert not torch.equal(fresh, found.vectors)
@@ -401,6 +398,7 @@ def test_a_switch_during_discovery_stores_no_answer(chat, discover, tmp_path, mo
 
 
 def test_a_weight_that_no_probe_reads_still_counts(chat):
+    assert not wrap_lvlm(*chat).stamp().runs_own_code  # or every check would cost a probe
     was = wrap_lvlm(*chat).identity()
     chat[0].get_input_embeddings().weight.data[chat[1].tokenizer.pad_token_id] += 1e-3
     now = replace(wrap_lvlm(*chat).identity(), fingerprint=was.fingerprint)

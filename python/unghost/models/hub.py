@@ -98,7 +98,7 @@ def _first(name: str, files: Sequence[str]) -> Path | None:
 
 def is_cached(name: str, file: str) -> bool:
     with explained(name):
-        return isinstance(try_to_load_from_cache(name, file), str)
+        return not Path(name).exists() and isinstance(try_to_load_from_cache(name, file), str)
 
 
 def revision(name: str) -> str | None:
