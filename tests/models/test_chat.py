@@ -69,3 +69,12 @@ def test_not_a_chat_model(folder, file, message):
     (folder / file).unlink()
     with pytest.raises(UnghostError, match=message):
         reply(folder)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_an_edited_setting_changes_the_fingerprint_and_a_result_beside_it_does_not(folder, file):
+    before = ChatModel(str(folder)).fingerprint
+    (folder / "words.json").write_text("{}")
+    assert ChatModel(str(folder)).fingerprint == before
+    (folder / file).write_text((folder / file).read_text() + " ")
+    assert ChatModel(str(folder)).fingerprint != before
