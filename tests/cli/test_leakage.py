@@ -39,7 +39,7 @@ def test_labels_alone(leakage, explainer):
     assert written("leakage.json") == expected
     assert Image.open("unghost-leakage/leakage.png").width > 600
     lines = done.out.splitlines()
-    assert len(lines) == 1 + 6
+    assert (len(lines), lines[-1].endswith("read as “猫[2J”")) == (1 + 6 + 1, True)
     closest = expected["pairs"][0]
     assert lines[1].split()[-3:] == [f"{v:.2f}" for v in (closest["cosine"], *closest["after_osp"])]
     assert "\x1b" not in done.out + done.err

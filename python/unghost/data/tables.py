@@ -150,12 +150,8 @@ def json_records(document: Any, roles: Roles, source: str) -> Iterator[Record]:
 
 def json_line_records(text: str, roles: Roles, source: str) -> Iterator[Record]:
     for number, line in filled_lines(without_comments(text)):
-        try:
-            value = parse_json(line.strip().removesuffix(","), "the record", in_prose=False)
-        except UnghostError as error:
-            yield Record(f"line {number}", {}, str(error).replace(", line 1,", ",", 1).rstrip("."))
-        else:
-            yield _record(f"line {number}", value, roles, source)
+        value = parse_json(line.rstrip().removesuffix(","), source, in_prose=False, line=number)
+        yield _record(f"line {number}", value, roles, source)
 
 
 def parquet_records(path: str, roles: Roles) -> Iterator[Record]:

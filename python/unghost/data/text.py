@@ -123,14 +123,14 @@ def _are_words(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(word, str) for word in value)
 
 
-def parse_json(text: str, source: str, *, in_prose: bool = True) -> Any:
-    """Parse JSON, which `in_prose` may be in a code fence. `source` names the text in errors."""
+def parse_json(text: str, source: str, *, in_prose: bool = True, line: int = 1) -> Any:
+    """Parse JSON, which `in_prose` may be in a code fence. It starts at `line` of `source`."""
     text = text.removeprefix("\ufeff")
     try:
         return json.loads(unfenced(text) if in_prose else text, object_pairs_hook=_merged)
     except json.JSONDecodeError as error:
         raise UnghostError(
-            f"{source}, line {error.lineno}, column {error.colno}: not valid JSON "
+            f"{source}, line {line - 1 + error.lineno}, column {error.colno}: not valid JSON "
             f"({error.msg}); check the quotes, commas and brackets there."
         ) from None
     except UnghostError as error:

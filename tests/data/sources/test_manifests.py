@@ -99,9 +99,9 @@ def test_bad_rows_are_reported():
     source = opened("m.csv", 'image,label\n,cat\na.jpg,x,y\nb.jpg,"[cat, dog]"\nc.jpg,[]')
     assert rows(source) == [("c.jpg", (), ())]
     assert [skipped.item for skipped in source.skipped] == [f"m.csv, line {n}" for n in (2, 3, 4)]
-    bad = ['{"image": 3}', '{"x": 1}', '{"image": "a", "label": {}}', '{"image": "cu']
+    bad = ['{"image": 3}', '{"x": 1}', '{"image": "a", "label": {}}']
     source = opened("m.jsonl", "\n".join([r'{"image": "\ud800.jpg"}', *bad]))
-    assert (source.items[0].id, len(source.items), len(source.skipped)) == (r"\ud800.jpg", 1, 4)
+    assert (source.items[0].id, len(source.items), len(source.skipped)) == (r"\ud800.jpg", 1, 3)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,7 @@ def test_bad_rows_are_reported():
         ("m.csv", "image\nżółw.jpg".encode("cp1250"), "save it as UTF-8"),
         ("m.csv", "image,label\na.jpg,cat\nb.jpg,None", "line 3: 'None' may be a word or a miss"),
         ("m.csv", "image,prompt\na.jpg,nan", "'nan' may be a word"),
+        ("m.jsonl", '{"image": "a.jpg"}\n{"image": "b.jpg",}', "line 2, column .*not valid JSON"),
         ("m.parquet", "text", "not a readable Parquet"),
         ("m.txt", "a.jpg\n" * 50, "limit of .* for a manifest"),
     ],
