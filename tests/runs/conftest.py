@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import pytest
@@ -45,14 +45,18 @@ def encoded(monkeypatch):
     return counts
 
 
+@cache
+def _plan(explainer, prompts, settings):
+    return type(explainer).embedding_plan(explainer, list(prompts), settings)
+
+
 @pytest.fixture
 def again(start, explainer, encoded, tmp_path, monkeypatch):
     """Run in `out`, and compare that with a fresh run. Gives the number of images measured."""
     # A random model may see nothing, and its label maps would all be alike.
     monkeypatch.setattr(measures, "leads", lambda maps, within: maps.scaled("minmax") - 0.6)
     # Most of a small run's time would go on its plan.
-    make = explainer.embedding_plan
-    plan = cache(lambda prompts, settings: make(list(prompts), settings))
+    plan = partial(_plan, explainer)
     monkeypatch.setattr(explainer, "embedding_plan", lambda p, settings: plan(tuple(p), settings))
     numbers = count()
 

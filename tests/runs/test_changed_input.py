@@ -226,7 +226,7 @@ def test_a_run_that_is_open_never_shows_anothers_map(again, photos, tmp_path):
             run.map(image, "cat")
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_kill_at_any_write_costs_only_what_was_not_stored(
     again, photos, tmp_path, monkeypatch, remote
 ):

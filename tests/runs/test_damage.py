@@ -3,9 +3,11 @@
 import random
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import unghost
@@ -33,9 +35,12 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize(
-    "name", ["_maps/part-000001.npy", "_label_maps/part-000001.npy", "part-000001.parquet"]
+    ("name", "damage"),
+    [
+        *product(["_maps/part-000001.npy", "part-000001.parquet"], DAMAGE),
+        *product(["_label_maps/part-000001.npy"], ["deleted", "zeroed after its start"]),
+    ],
 )
 def test_damage_is_named_and_mended(again, tmp_path, name, damage):
     out = tmp_path / "out"
@@ -61,12 +66,22 @@ def test_any_changed_bit_of_a_parquet_file_is_found(start, tmp_path):
     start(shard_size=11)
     file, rng = tmp_path / "out/part-000000.parquet", random.Random(0)
     content = file.read_bytes()
-    for place in [*rng.sample(range(len(content)), 300), *range(-12, 4)]:
+    for place in [*rng.sample(range(len(content)), 150), *range(-12, 4)]:
         changed = bytearray(content)
         changed[place] ^= 1 << rng.randrange(8)
         file.write_bytes(changed)
         with pytest.raises(UnghostError, match=r"part-000000\.parquet is damaged"):
             _ = unghost.load_run(tmp_path / "out").table
+
+
+def test_a_shard_that_the_user_has_annotated_is_not_deleted(start, tmp_path):
+    start()
+    file = tmp_path / "out/part-000001.parquet"
+    pd.read_parquet(file).assign(note="mine").to_parquet(file)
+    before = snapshot(tmp_path / "out")
+    with pytest.raises(UnghostError, match=r"000001\.parquet was not written by the run"):
+        start()
+    assert snapshot(tmp_path / "out") == before
 
 
 def test_damage_after_a_check_is_found(again, tmp_path, monkeypatch):

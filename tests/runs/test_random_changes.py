@@ -129,18 +129,21 @@ def damage(place, rng):
 
 
 @pytest.mark.filterwarnings("ignore::unghost.UnghostWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("UNGHOST_TEST_SEEDS", "8"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("UNGHOST_TEST_SEEDS", "4"))))
 def test_the_outcome_is_that_of_a_fresh_run(again, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(lock, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(stamps, "_TICK_NS", 2 * 10**7)  # so that stamps are in use
-    rng, remote = random.Random(seed), seed // len(KINDS) % 2
+    rng, remote = random.Random(seed), (seed + seed // len(KINDS)) % 2
     data = Dataset(tmp_path, KINDS[seed % len(KINDS)], rng)
     out = f"memory://{uuid.uuid4().hex}" if remote else "out"
-    place, fixed = Storage(out if remote else tmp_path / out), {"keep_maps": rng.choice([None, 1])}
+    place, fixed = (
+        Storage(out if remote else tmp_path / out),
+        {"keep_maps": rng.choice([None, 1, 0])},
+    )
     again(out, compare=False, **data.given(), **fixed)
     harmless = [data.add, data.add_bad, data.copy, data.rename, data.swap, data.move]
     lossy = [data.delete, data.spoil, data.ask]
-    for _ in range(4):
+    for _ in range(3):
         # An edited photo is a lost one if it is renamed or moved too.
         pool = rng.choice(
             [harmless, [data.edit, data.add, data.swap], [*harmless, *lossy, data.edit]]

@@ -85,10 +85,8 @@ def _finish(storage: Storage, changed: list[str]) -> Run:
             f"{changed[0]!r}): repeat the command, which keeps the rest."
         )
     result = Run(storage)
-    if not (summary := result.summary)["images"]:
+    if (summary := result.summary)["remaining"]:
+        raise UnghostError(f"Shards of {storage} were deleted during the run: repeat the command.")
+    if not summary["images"]:
         raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
-    if summary["remaining"]:
-        raise UnghostError(
-            f"Shards were deleted from {storage} during the run: repeat the command."
-        )
     return result

@@ -2,6 +2,9 @@
 
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, csv_bytes
 from unghost.data.datasets import Skipped
@@ -54,6 +57,26 @@ def require_own_skipped(storage: Storage, stored: manifest.Manifest) -> None:
                 f"{storage}/{SKIPPED_FILE} is not as the run wrote it: move it away, and repeat "
                 "the command."
             )
+
+
+def require_own_rows(storage: Storage, number: int, is_recorded: bool, schema: pa.Schema) -> None:
+    """Before a Parquet file that fails its checks is deleted."""
+    name, maps = shards.rows_name(number), shards.array_name(shards.MAPS_FOLDER, number)
+    is_expected = is_recorded or storage.exists(maps)  # which are written first
+    if storage.exists(name) and (not is_expected or _is_anothers(storage.read(name), schema)):
+        raise UnghostError(
+            f"{storage}/{name} was not written by the run: move it away, and repeat the command."
+        )
+
+
+def _is_anothers(content: bytes, schema: pa.Schema) -> bool:
+    """A whole table with other columns, or with no trace of a ledger."""
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content))
+        columns, writer = file.read().num_columns, file.metadata.created_by
+    except (OSError, ValueError, pa.ArrowException):
+        return False
+    return columns != len(schema) or (bool(writer) and b"unghost." not in content)
 
 
 def sweep(storage: Storage) -> None:

@@ -19,7 +19,7 @@ from unghost._utils.loops import progress
 from unghost._utils.storage import Storage
 from unghost.data.sources import Item, Skipped, Source
 from unghost.runs import manifest, shards
-from unghost.runs.files import SKIPPED_FILE, sweep
+from unghost.runs.files import SKIPPED_FILE, require_own_rows, sweep
 from unghost.runs.matching import Matches, unreadable
 from unghost.runs.questions import Questions, rows_per_image
 from unghost.runs.shards import ImageEntry, Ledger
@@ -105,18 +105,16 @@ class Remainder:
         total = len(self._shelf.numbers)
         with progress("Checking shards", total, show=total > _MANY_SHARDS) as advance:
             for number, ledger in self._shelf.ledgers():
-                if isinstance(ledger, DamageError):
-                    maps = shards.array_name(shards.MAPS_FOLDER, number)  # written before the rows
-                    if number not in recorded and not self._storage.exists(maps):
-                        raise UnghostError(
-                            f"{self._storage}/{ledger.name} is no part of the run: move it away."
+                try:
+                    if isinstance(ledger, DamageError):
+                        raise ledger
+                    self._check(number, ledger)
+                except DamageError as damage:
+                    if damage.name == shards.rows_name(number):
+                        require_own_rows(
+                            self._storage, number, number in recorded, self._shelf.schema
                         )
-                    self._damaged[number] = ledger.name
-                else:
-                    try:
-                        self._check(number, ledger)
-                    except DamageError as damage:
-                        self._damaged[number] = damage.name
+                    self._damaged[number] = damage.name
                 advance(1)
 
     def _check(self, number: int, ledger: Ledger) -> None:

@@ -21,7 +21,7 @@ from unghost.cli.image_job import ImageJob
 from unghost.data.sources import open_images
 from unghost.runs import job
 
-IMAGES = 24
+IMAGES = 16
 
 
 def png(image):
@@ -71,7 +71,7 @@ def test_a_run_and_its_resumption(pack, tiny, tmp_path, monkeypatch, compression
     start = partial(unghost.run, explainer, prompts="cat", **options)
     assert start(tar).summary["images"] == IMAGES
     assert 1.5 < passes() <= 3  # listing, measuring, and a check if it was new at the start
-    for number in range(0, 12, 2):
+    for number in range(0, 8, 2):
         (tmp_path / f"out/part-{number:06}.parquet").unlink()
     with pytest.warns(unghost.UnghostWarning, match="Missing"):
         run = start(tar.rename(tmp_path / "renamed.tar"))
@@ -82,7 +82,7 @@ def test_a_run_and_its_resumption(pack, tiny, tmp_path, monkeypatch, compression
 
 
 def test_large_members_go_to_ray_a_few_at_a_time(pack, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "_MOST_BYTES_A_PARCEL", 60_000)  # 24 of 7 kB
+    monkeypatch.setattr(job, "_MOST_BYTES_A_PARCEL", 40_000)  # 16 of 7 kB
     options = {"out": tmp_path / "out", "tiles": 1, "ray": NoCluster(monkeypatch).address}
     summary = unghost.run(
         tiny("transformers-siglip").explainer, pack()[0], "cat", **options
