@@ -103,14 +103,14 @@ def test_a_file_gives_the_maps_of_its_options_and_warns_of_another_model(tiny, p
 def test_what_is_saved_comes_back(path, osp):
     settings = Settings("gradcam", osp, "raw", (32, 48), 3, 2, "{} ", 0.0, paper=True)
     preset = Preset(settings, tuned_model="a/b", tuned_images={"ff": "one.png"})
-    preset.save(path)
+    preset.save(path := path.with_stem("new"))
     assert open_preset(path) == preset
 
 
 def test_a_preset_outlives_its_dictionary_file(path, tmp_path):
     words = tmp_path / "words.txt"
     words.write_text("dog\nsofa\n")
-    Preset(Settings(osp=OSP(words))).save(path)
+    Preset(Settings(osp=OSP(words))).save(path := path.with_stem("new"))
     words.unlink()
     assert open_preset(path).settings.osp.dictionary == ("dog", "sofa")
 

@@ -96,6 +96,13 @@ def test_a_dark_png_that_was_scaled_up_from_its_declared_bits_is_not_brightened(
         np.testing.assert_allclose(load_image(png(RGB << 4, 12)), RGB / 16, atol=1)
 
 
+def test_fewer_bits_in_a_ppm():
+    samples = at_depth(12).astype(">u2").tobytes()
+    np.testing.assert_array_equal(load_image(b"P6 8 6 4095\n" + samples), RGB)
+    with pytest.warns(UnghostWarning, match="nearly black"):
+        load_image(b"P6 8 6 65535\n" + samples)
+
+
 def test_a_pil_image_and_an_array_with_alpha_follow_the_same_rules():
     np.testing.assert_array_equal(load_image(Image.open(io.BytesIO(png(at_depth(12), 12)))), RGB)
     with pytest.warns(UnghostWarning, match="nearly black"):

@@ -106,8 +106,9 @@ class Comparison:
         arrays = {"grid": self.grid.numpy()}
         if full_maps := stores_full_maps(full_maps, 1, self.image):
             arrays["map"] = self.map.numpy()
+        figure = draw_png(self, dpi=150)
         files: Writers = {
-            "figure": (".png", lambda stream: stream.write(draw_png(self, dpi=150))),
+            "figure": (".png", lambda stream: stream.write(figure)),
             "arrays": (".npz", lambda stream: write_npz(stream, arrays)),
         }
         summary = self.to_dict() | {"image": name, "full_maps": full_maps}

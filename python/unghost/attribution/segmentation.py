@@ -146,9 +146,10 @@ class Segmentation:
         """
         from unghost.attribution.segmentation_figure import overlay
 
+        labels, picture = self._label_image(), overlay(self, SAVED_SIDE)
         files: Writers = {
-            "labels": (".labels.png", lambda stream: self._label_image().save(stream, "PNG")),
-            "overlay": (".png", lambda stream: overlay(self, SAVED_SIDE).save(stream, "PNG")),
+            "labels": (".labels.png", lambda stream: labels.save(stream, "PNG")),
+            "overlay": (".png", lambda stream: picture.save(stream, "PNG")),
         }
         return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
 

@@ -1,4 +1,4 @@
-"""PNG and TIFF files whose 16-bit samples hold fewer bits, which Pillow would show as black."""
+"""Files whose 16-bit samples hold fewer bits, which Pillow would show as black."""
 
 import io
 import re
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
+from unghost.data.files import warn
 from unghost.data.pixels import NEARLY_BLACK, measurements_to_uint8, tiff_bits
 
 _DEEP = re.compile(r"(I|LA|RGB[AaX]?);(12|16)([BLN]?)")
@@ -19,6 +20,10 @@ def load_samples(image: Any, name: str) -> Image.Image:
     tiles = image.tile if image.format in ("PNG", "TIFF") and image.fp else []
     if not (tiles and (layout := _DEEP.fullmatch(_raw_mode(tiles[0])))):
         image.load()
+        # Pillow gives neither the depth nor the low bits of these.
+        may_be_deep = image.format in ("PPM", "JPEG2000") and image.mode in ("RGB", "RGBA")
+        if may_be_deep and 0 < _colour_peak(image) <= NEARLY_BLACK:
+            warn(f"{name} is nearly black; if it holds 8-bit or 12-bit data, scale it first.")
         return image
     image.fp.seek(0)
     content = image.fp.read()
@@ -34,8 +39,7 @@ def load_samples(image: Any, name: str) -> Image.Image:
             return image
         values = np.asarray(image)[..., None]
     else:  # Pillow has kept only the high byte of each sample
-        peak = max(high for _, high in image.getextrema()[:3]) << 8
-        if peak >= (NEARLY_BLACK if bits == 16 else max(NEARLY_BLACK, 2**bits)):
+        if _colour_peak(image) >= (NEARLY_BLACK if bits == 16 else max(NEARLY_BLACK, 2**bits)):
             return image
         values = _colour_samples(content, image.tell(), layout[1], layout[3])
     # PNG asks that samples be scaled up to 16 bits. Those that were are near multiples of a step.
@@ -49,6 +53,11 @@ def load_samples(image: Any, name: str) -> Image.Image:
         result.putalpha(Image.fromarray((values != key).any(2)))
     result.info["icc_profile"] = image.info.get("icc_profile")
     return result
+
+
+def _colour_peak(image: Any) -> int:
+    """Of 65535."""
+    return int(max(high for _, high in image.getextrema()[:3])) << 8
 
 
 def _raw_mode(tile: Any) -> str:

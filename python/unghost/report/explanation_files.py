@@ -47,8 +47,9 @@ def write_explanation(
         grids = result.grids.split(1)
         arrays["maps"] = Stack(count, (replace(result, grids=g).maps[0].numpy() for g in grids))
         arrays["masks"] = Stack(count, (replace(result, grids=g).masks[0].numpy() for g in grids))
+    figure = draw_png(columns)
     files: Writers = {
-        "figure": (".png", lambda stream: stream.write(draw_png(columns))),
+        "figure": (".png", lambda stream: stream.write(figure)),
         "arrays": (".npz", lambda stream: write_npz(stream, arrays)),
     }
     summary = {
