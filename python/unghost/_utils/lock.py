@@ -21,7 +21,7 @@ LOCK_FILE, LEASE_FILE = ".lock", ".lease.json"
 LEASE_SECONDS = 120
 _SETTLE_SECONDS = 0.5
 _READS = 4  # of a lease, `_SETTLE_SECONDS` apart, before it counts as gone
-_HOLDER = {"token": str, "host": str, "pid": int, "time": (int, float)}
+_HOLDER: dict[str, Any] = {"token": str, "host": str, "pid": int, "time": (int, float)}
 _MARK = b"unghost holds this file while it writes here.\n"
 
 

@@ -147,7 +147,9 @@ def _score(places: _Places, contest: Contest) -> tuple[Tensor, Tensor]:
     def best(role: Role) -> Tensor:
         # Most sums are zero, whose logarithm a CPU is slow at.
         logs = _product(having(role), places.near_best).clamp_min_(_LEAST_NORMAL).log_()
-        return places.best.add(F.threshold_(logs, _FARTHEST - 1, -torch.inf), alpha=1 / _NEARLY_MAX)
+        return places.best.add(
+            torch.threshold_(logs, _FARTHEST - 1, -torch.inf), alpha=1 / _NEARLY_MAX
+        )
 
     scores = _product(contest.targets, places.embeddings).maximum(best(Role.KIND))
     crowd = _product(having(Role.UNRELATED), places.crowd).log1p_()

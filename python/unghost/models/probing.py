@@ -66,8 +66,8 @@ def observe(
         torch.backends.cpu.get_cpu_capability(),
         torch.get_num_threads(),
         torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.cudnn.conv.fp32_precision,
-        torch.backends.mkldnn.matmul.fp32_precision,
+        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark,
         *map(version, ("unghost", "torch", "transformers", "pillow")),
         dtypes,

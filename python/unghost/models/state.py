@@ -120,7 +120,7 @@ def switches(modules: Iterable[nn.Module]) -> str | None:
     return xxhash.xxh3_64_hexdigest(repr(found).encode()) if found else None
 
 
-def _switches(module: Any) -> list[object]:
+def _switches(module: Any) -> Sequence[object]:
     if isinstance(getattr(type(module), "disable_adapters", None), property):
         active, merged = module.active_adapters, getattr(module, "merged_adapters", ())
         scales = vars(module).get("scaling")

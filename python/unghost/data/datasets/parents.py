@@ -21,7 +21,7 @@ def descendants(categories: Iterable[tuple[str, object]]) -> dict[str, frozenset
     for key, parents in above.items():
         for each in filter(None, (parents & above.keys()) - twice - {key}):
             children[each].add(key)
-    found = {}
+    found: dict[str, frozenset[str]] = {}
     for key in children:
         below, waiting = set[str](), [key]
         while waiting:
