@@ -217,7 +217,7 @@ def _the_same(load: Callable[[], M], identity: Identity) -> M:
     model = load()
     if difference := identity.difference(model.identity()):
         raise UnghostError(
-            f"Beside this process's, a worker's {model.name} has {difference}: give every node "
-            "the same files and the same versions of the libraries."
+            f"A worker's {model.name} has {difference}: give every node the same files and the "
+            "same versions of the libraries as this process."
         )
     return model
