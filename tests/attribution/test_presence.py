@@ -15,7 +15,8 @@ from unghost.attribution import presence, presets
 from unghost.attribution.plan import view_encoder
 from unghost.attribution.presence import DEFINITION
 from unghost.attribution.settings import Settings
-from unghost.dictionary import lexicon, relatives
+from unghost.data import lexicon
+from unghost.dictionary import relatives
 
 VARIED = ["doctor", "black stork", "animal", "red car", "person arm", "zzyzx"]
 ODD = ["?!", "...", "'s", "猫", "一只红色的猫", "object", "entity", "the", "of a", "red", "{}"]

@@ -8,7 +8,7 @@ from PIL import Image
 
 import unghost
 from support.tiny_datasets import write_coco
-from unghost import evaluation
+from unghost import Explainer, evaluation
 from unghost.cli.options import ModelFlags
 
 SEARCH = ("--atom-counts", "1,4", "--cosine-limits", "0.9,0.97")
@@ -28,13 +28,13 @@ def read_csv(path):
     return list(csv.DictReader(Path(path).read_text("utf-8").splitlines()))
 
 
-def test_files_hold_what_the_library_gives(run, tiny):
+def test_files_hold_what_the_library_gives(run, model_folder):
     flags = ["--method", "cam", "--method", "legrad", "--control", "random-atoms", "--seed", 2]
     flags += ["--scale", "minmax", "--negatives", 2, "--limit", 3, "--cut", "paper", "-d", "road"]
     done = run("evaluate", *flags, "--coverage", "0.1,0.9", "--faithfulness-steps", 2, "--json")
     assert done.status == 0
     expected = evaluation.evaluate(
-        tiny("transformers-siglip").explainer,
+        Explainer.from_pretrained(model_folder),  # and so with the same cached embeddings
         "données",
         methods=["cam", "legrad"],
         controls="random-atoms",

@@ -8,7 +8,7 @@ from PIL import Image
 
 import unghost
 from support.tiny_datasets import write_coco
-from unghost import evaluation
+from unghost import Explainer, evaluation
 from unghost._utils.storage import Storage
 from unghost.evaluation import sources
 
@@ -25,8 +25,9 @@ def leakage(run_cli, model_folder):
 
 
 @pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
+def explainer(model_folder):
+    """Loaded as the command loads it, so that both read the same cached embeddings."""
+    return Explainer.from_pretrained(model_folder)
 
 
 def written(name):

@@ -142,5 +142,6 @@ def test_an_unchecked_bag_or_start_spoils_no_other(rank):
 )
 def test_what_cannot_be_captured_is_refused_before_any_transfer(call, cause, monkeypatch):
     monkeypatch.setattr(_native, "CUDA_VERSION", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
     with pytest.raises(UnghostError, match=f"{cause}.* cannot be captured"), capturing():
         call()
