@@ -45,5 +45,5 @@ def test_a_worker_with_other_weights_is_refused(monkeypatch):
     model = ScriptedLVLM("the driver's")
     model.reload = partial(lambda device: ScriptedLVLM("model"), device=None)
     cluster = pickling_pool.NoCluster(monkeypatch)
-    with pytest.raises(UnghostError, match="a worker's model has other weights"):
+    with pytest.raises(UnghostError, match="A worker's model has other weights"):
         concepts.discover([scene(0)], model, concepts=NAMES, ray=cluster.address)
