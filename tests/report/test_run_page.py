@@ -149,11 +149,15 @@ def test_lost_photos_and_maps_get_placeholders(small, visit, tmp_path):
     assert page.locator("canvas").count() == 0 < page.locator("img").count()
 
 
-def test_daam_without_labels_is_ranked_by_peak(small, visit):
-    page = visit(small.report(labelled=None, method="daam", scale="raw"))
+def test_daam_is_ranked_by_peak_and_never_judged(small, visit):
+    page = visit(small.report(method="daam", scale="raw"))
     expect(page.locator("#notes")).to_contain_text("ranked by the map's peak")
     assert listed(page, "#strongest")[:2] == [("cat", "wide.png"), ("cat", "tall.png")]
-    assert "allucinat" not in page.locator("body").inner_text()
+    page.locator(".prompts").get_by_text("cat").click()
+    expect(page.locator("#strongest")).to_contain_text("absent")
+    page.locator("#strongest article button").first.click()
+    shown = " ".join(page.locator("main, #totals, dialog").all_inner_texts()).lower()
+    assert [word for word in ("hallucinat", "miss", "seen", "null") if word in shown] == []
 
 
 def test_the_budget_is_kept_stated_and_shared(small, visit, tmp_path):

@@ -15,6 +15,7 @@ const address = (state) => "#" + new URLSearchParams(state);
 const fact = (term, value) => [make("dt", {}, term), make("dd", {}, value)];
 const soft = (text) => make("p", { className: "soft" }, text);
 const armName = (arm) => (arm === "osp" ? "OSP" : arm);
+const JUDGED = report.cut !== null; // without presence, nothing is seen or missed
 const SCORE = report.score === "peak" ? "Peak" : "Presence";
 
 function percent(part, of = 1) {
@@ -50,7 +51,7 @@ function histogram(bins) {
   const edge = (i) => (i / bins.length).toFixed(1);
   const label = bins.map((n, i) => `${edge(i)} to ${edge(i + 1)}: ${whole(n)}`).join("\n");
   const bars = bins.map((n, i) => {
-    const bar = make("i", { className: i / bins.length >= report.cut ? "seen" : "" });
+    const bar = make("i", { className: JUDGED && i / bins.length >= report.cut ? "seen" : "" });
     bar.style.height = `${(100 * Math.log1p(n)) / tallest}%`;
     return bar;
   });

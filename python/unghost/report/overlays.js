@@ -54,6 +54,7 @@ function picture({ photo }, map) {
 const isSeen = (example) => example[report.score] >= report.cut;
 
 function verdict(example) {
+  if (!JUDGED) return null;
   const why = example.rival === null ? [] : ["; the model prefers ", make("b", {}, example.rival)];
   return make("span", { className: "verdict" }, isSeen(example) ? "seen" : "not seen", ...why);
 }
@@ -63,6 +64,7 @@ function outcome(example) {
   const seen = isSeen(example);
   if (!report.labelled) return null;
   if (example.labelled === null) return make("span", { className: "soft" }, "unknown");
+  if (!JUDGED) return make("span", { className: "soft" }, example.labelled ? "labelled" : "absent");
   if (example.labelled) return make("span", { className: seen ? "good" : "warn" }, seen ? "labelled" : "missed");
   return make("span", { className: seen ? "bad" : "soft" }, seen ? "hallucinated" : "absent");
 }
@@ -111,7 +113,7 @@ function enlarge(list, rank) {
   const name = example.photo.name;
   $("large-facts").replaceChildren(
     ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)),
-    ...fact(SCORE, make("span", {}, `${decimal(example[report.score])}, `, verdict(example))),
+    ...fact(SCORE, make("span", {}, decimal(example[report.score]), JUDGED ? ", " : null, verdict(example))),
     ...(report.labelled ? fact("Labels", outcome(example)) : []));
   if (!$("large").open) $("large").showModal();
 }

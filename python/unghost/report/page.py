@@ -65,8 +65,7 @@ def _is_report(path: Path) -> bool:
 
 
 def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> str:
-    score = "peak" if results.method == "daam" else "presence"
-    cut = results.threshold if score == "peak" else _PRESENCE_CUT
+    score, cut = ("peak", None) if results.method == "daam" else ("presence", _PRESENCE_CUT)
     tally = Tally(top, score=score, cut=cut, ghosts=results.evaluation is not None)
     for batch in results.batches():
         tally.add(unlabelled(batch, results.doubted))
@@ -226,10 +225,8 @@ def _notes(
 ) -> Iterator[str]:
     if content["score"] == "peak" and content["prompts"]:
         yield (
-            "DAAM gives no presence, so images are ranked by the map's peak, and a prompt counts "
-            f"as seen where that reaches {content['cut']:g}. On the {results.scale} scale this "
-            "says little of whether it is there: read the maps, not the counts. Equal peaks go by "
-            "area."
+            "DAAM says where a prompt would be drawn, and not whether it is seen. Images are "
+            "ranked by the map's peak, and equal peaks by area."
         )
     if results.scale == "raw":
         yield "Raw maps are each drawn up to their own peak: compare their numbers, not colours."

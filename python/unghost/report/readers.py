@@ -72,7 +72,6 @@ class ResultsReader(ABC):
     notes: list[str]
     method: str
     scale: str
-    threshold: float
     arms: list[str]
     """A row has a map for each: "plain", "osp" or both."""
     removed: dict[str, Any]
@@ -124,7 +123,7 @@ class _RunReader(ResultsReader):
         self.removed = (manifest["distractors"] and manifest.get("removed")) or {}
         self.skipped = [(each.item, each.reason) for each in self._run.skipped]
         self.method, self.scale = settings["method"], settings["scale"]
-        self.threshold, self.arms = settings["threshold"], ["osp" if settings["osp"] else "plain"]
+        self.arms = ["osp" if settings["osp"] else "plain"]
         self.facts = {
             "model": manifest["model"],
             **settings,
@@ -191,7 +190,6 @@ class _EvaluationReader(ResultsReader):
         self.texts = content.get("texts", {})
         self.skipped = [(each["item"], each["reason"]) for each in content["skipped"]]
         self.method, self.scale = first["method"], first["scale"]
-        self.threshold = first["threshold"]
         named = {arm["arm"] for arm in content["arms"]}
         self.arms = [arm for arm in ("plain", "osp") if arm in named]
         self.facts = {name: content[name] for name in _FACTS}

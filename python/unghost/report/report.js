@@ -23,7 +23,7 @@ function galleries(held, names, first) {
 function tiles(counts, ...others) {
   const tile = (figure, text, className = "") =>
     make("div", {}, typeof figure === "string" ? make("b", { className }, figure) : figure, make("small", {}, text));
-  const rate = (part, of, text, className) => counts[of] ? [tile(
+  const rate = (part, of, text, className) => JUDGED && counts[of] ? [tile(
     percent(counts[part], counts[of]), text(whole(counts[part]), whole(counts[of])), counts[part] ? className : "")] : [];
   return make("div", { className: "tiles" },
     ...others.map(([figure, text]) => tile(figure, text)),
@@ -37,7 +37,7 @@ function tiles(counts, ...others) {
 function overview() {
   if (!hasRows) return [soft("There are no rows to show.")];
   const [above, below] = labelled
-    ? [["hallucinations", "ghosts", "misses"], ["strongest", "doubtful"]] : [["strongest", "doubtful"], []];
+    ? [["hallucinations", "ghosts", "misses"], ["strongest", "doubtful"]] : [["ghosts", "strongest", "doubtful"], []];
   return [
     ...galleries(report.galleries, above, ONE_ROW),
     promptTable(report.prompts),

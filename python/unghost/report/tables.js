@@ -1,7 +1,7 @@
-const labelled = report.totals.absent + report.totals.present > 0;
-const hasUnknown = report.labelled && report.totals.unknown > 0;
+const labelled = JUDGED && report.totals.absent + report.totals.present > 0;
+const hasUnknown = JUDGED && report.labelled && report.totals.unknown > 0;
 const collator = new Intl.Collator(undefined, { numeric: true });
-let sorting = { by: labelled ? "Hallucinated" : "Seen", descending: true };
+let sorting = { by: labelled ? "Hallucinated" : JUDGED ? "Seen" : "Prompt", descending: JUDGED };
 
 function rateColumn(title, part, of, className) {
   return {
@@ -16,7 +16,7 @@ function rateColumn(title, part, of, className) {
 const COLUMNS = [
   { title: "Prompt", value: ({ name }) => name, cell: ({ name, text }) =>
     make("th", { scope: "row" }, promptLink(name), ...(text ? [make("small", {}, ` read as “${text}”`)] : [])) },
-  rateColumn("Seen", "seen", "rows", ""),
+  ...(JUDGED ? [rateColumn("Seen", "seen", "rows", "")] : []),
   ...(labelled ? [
     rateColumn("Hallucinated", "hallucinations", "absent", "bad"),
     rateColumn("Missed", "misses", "present", "warn"),
@@ -53,9 +53,8 @@ function promptTable(prompts) {
   fill();
   const rates = labelled ? " Hallucinated is a share of the images known to lack it; missed, of those labelled with it." : "";
   const unknown = hasUnknown ? " It is unknown where the labels say neither, as for a prompt that is no class." : "";
-  return section("Prompts",
-    `A prompt is seen where its ${report.score} is at least ${report.cut}.${rates}${unknown} Bars are on a log scale.`,
-    panel("prompts", headers, body), footer);
+  const seen = JUDGED ? `A prompt is seen where its presence is at least ${report.cut}.${rates}${unknown} ` : "";
+  return section("Prompts", `${seen}Bars are on a log scale.`, panel("prompts", headers, body), footer);
 }
 
 function panel(className, headers, body) {

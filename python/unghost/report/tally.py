@@ -74,14 +74,16 @@ class Leaders:
 
 
 class Tally:
-    def __init__(self, top: int, *, score: str, cut: float, ghosts: bool = False) -> None:
-        """A prompt is seen where the column `score` reaches `cut`."""
+    def __init__(self, top: int, *, score: str, cut: float | None, ghosts: bool = False) -> None:
+        """A prompt is seen where the column `score` reaches `cut`. With none, nothing is judged."""
         self._score, self._cut = score, cut
         self.prompts: dict[str, int] = {}
         self.counts = np.zeros((0, len(COUNTS)), np.int64)
         self.histograms = np.zeros((0, BINS), np.int64)
         self.rivals: defaultdict[int, Counter[str]] = defaultdict(Counter)
         names = ["hallucinations", *["ghosts"] * ghosts, "misses", "strongest", "doubtful"]
+        if cut is None:
+            names = [name for name in names if name in ("ghosts", "strongest")]
         self.per_prompt = {name: Leaders(top) for name in names}
         self.overall = {name: Leaders(OVERALL_PER_TOP * top) for name in names}
 
@@ -98,8 +100,9 @@ class Tally:
             labels.fill_null(False).to_numpy(zero_copy_only=False)
             for labels in (batch["labelled"], pc.invert(batch["labelled"]))
         )
-        seen = score >= self._cut
-        flags = (np.ones_like(seen), seen, absent, absent & seen, present, present & ~seen)
+        cut = np.nan if self._cut is None else self._cut
+        seen, unseen = score >= cut, score < cut
+        flags = (np.ones_like(seen), seen, absent, absent & seen, present, present & unseen)
         for column, flag in enumerate(flags):
             self.counts[:, column] += np.bincount(prompts[flag], minlength=len(self.prompts))
         bins = (np.nan_to_num(score) * BINS).clip(0, BINS - 1).astype(np.int64)
@@ -113,9 +116,9 @@ class Tally:
         keys = {
             "hallucinations": np.where(absent & seen, strength, -np.inf),
             "ghosts": np.where(absent & (area > 0), area, -np.inf),
-            "misses": np.where(present & ~seen, -strength, -np.inf),
+            "misses": np.where(present & unseen, -strength, -np.inf),
             "strongest": strength,
-            "doubtful": -abs(score - self._cut),
+            "doubtful": -abs(score - cut),
         }
         for name in self.overall:
             self.per_prompt[name].add(rows, prompts, keys[name])
