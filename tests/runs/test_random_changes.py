@@ -144,10 +144,8 @@ def test_the_outcome_is_that_of_a_fresh_run(again, tmp_path, monkeypatch, seed):
     harmless = [data.add, data.add_bad, data.copy, data.rename, data.swap, data.move]
     lossy = [data.delete, data.spoil, data.ask]
     for _ in range(3):
-        # An edited photo is a lost one if it is renamed or moved too.
-        pool = rng.choice(
-            [harmless, [data.edit, data.add, data.swap], [*harmless, *lossy, data.edit]]
-        )
+        # An edited photo is a lost one if it is renamed, swapped or moved too.
+        pool = rng.choice([harmless, [data.edit, data.add], [*harmless, *lossy, data.edit]])
         may_refuse, most, is_whole = data.delete in pool, 0, True
         for _ in range(rng.randrange(1, 4)):
             most += sum(rng.choice(pool)() or 0 for _ in range(rng.randrange(1, 4)))
