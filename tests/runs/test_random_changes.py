@@ -30,8 +30,9 @@ class Dataset:
 
     def __init__(self, folder, kind, rng):
         self.root, self.kind, self.rng, self.names = folder / "data", kind, rng, iter(range(999))
-        self.own = {}  # prompts, by the photo's bytes
         self.anchor = self.write(self.new_name(), self.photo())  # so that one image always reads
+        # By the photo's bytes. The anchor is listed first with all, so the plan stays the same.
+        self.own = {(self.root / self.anchor).read_bytes(): ["dog", "tree"]}
         for _ in range(6):
             self.add()
 
@@ -102,6 +103,7 @@ class Dataset:
         if self.kind == "folder":
             return {"images": self.root, "folder_labels": True}
         self.rng.shuffle(files)
+        files.sort(key=lambda file: file != self.root / self.anchor)
         if self.kind == "paths":
             return {"images": files}
         names = [file.relative_to(self.root).as_posix() for file in files]
