@@ -13,6 +13,7 @@ from support.tiny_models import photo
 from unghost import OSP, UnghostError, UnghostWarning, evaluation
 from unghost.data.datasets import open_dataset
 from unghost.data.labels import class_names
+from unghost.dictionary import Dictionary, from_classes
 from unghost.dictionary.relatives import Usage, relatives
 from unghost.report.page import write_report
 
@@ -144,3 +145,22 @@ def test_an_array_of_strings_is_a_list(explainer):
 def test_a_distractor_equal_to_its_prompt(tiny, osp, cause):
     with pytest.warns(UnghostWarning, match=f"{cause}. Add other words"):
         tiny("open_clip-siglip").explainer.explain(photo(), "cat", osp=osp)
+
+
+@pytest.mark.parametrize("as_class", [False, True])
+@pytest.mark.parametrize("spelt", ["sofa, couch", "001.Black_footed_Albatross"])
+def test_a_class_is_not_its_own_distractor_in_another_spelling(explainer, spelt, as_class):
+    typed, classes = [spelt, "cat", "bus"], class_names([spelt, "cat", "bus"])
+    prompt, listed = (classes[0], typed) if as_class else (spelt, classes)
+    expected = explainer.explain(photo(), prompt, osp=OSP(["cat", "bus"]), scale="raw")
+    for words in (listed, from_classes(listed), Dictionary({spelt: ["cat"]}, shared=listed)):
+        result = explainer.explain(photo(), prompt, osp=OSP(words), scale="raw")
+        assert {word for word, _ in result.removed[0]} == {"cat", "bus"}
+        torch.testing.assert_close(result.grids, expected.grids, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(result.presence, expected.presence)
+
+
+def test_two_listed_classes_that_start_alike_are_each_others_distractors(explainer):
+    classes = class_names(["sofa", "sofa, couch"])
+    result = explainer.explain(photo(), classes, osp=OSP(from_classes(classes)))
+    assert [[word for word, _ in each] for each in result.removed] == [["sofa, couch"], ["sofa"]]

@@ -14,7 +14,7 @@ from unghost import ops
 from unghost._utils.errors import UnghostWarning
 from unghost.attribution.settings import OSP
 from unghost.data.labels import prompt_text
-from unghost.dictionary import Dictionary, default_vocabulary
+from unghost.dictionary import default_vocabulary, distractors_of
 from unghost.dictionary.embedder import TextEmbedder
 
 DEFAULT_ATOMS = 8
@@ -95,14 +95,12 @@ def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP)
     max_cosine = cosine_limit(space, osp)
     max_atoms = DEFAULT_ATOMS if isinstance(osp.max_atoms, str) else osp.max_atoms
     pursue = partial(ops.omp, max_atoms=min(max_atoms, targets.shape[1]), max_cosine=max_cosine)
-    distractors = osp.distractors or default_vocabulary()
-    if isinstance(distractors, Dictionary):
-        entries = [distractors.get(prompt) for prompt in prompts]
-        words = [entry or () for entry in entries]
-        pursuits = [pursue(*group) for group in _own_dictionaries(space, targets, words)]
+    entries = candidates(osp, prompts)
+    words = [entry or () for entry in entries]
+    if all(entry is (osp.distractors or default_vocabulary()) for entry in entries):
+        pursuits = [pursue(targets, space.atoms(words[0]))]
     else:
-        entries = words = [distractors] * len(prompts)
-        pursuits = [pursue(targets, space.atoms(distractors))]
+        pursuits = [pursue(*group) for group in _own_dictionaries(space, targets, words)]
 
     queries, supports, coefficients, codes = (
         torch.cat([getattr(pursuit, part) for pursuit in pursuits])
@@ -119,6 +117,13 @@ def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP)
     warn_of_unchanged(prompts, entries, stops, max_cosine)
     names = [stop.name.lower() for stop in stops]
     return Projection(queries, removed, names, max_atoms, max_cosine, pursuits[0].backend)
+
+
+def candidates(osp: OSP, prompts: Sequence[str]) -> list[tuple[str, ...] | None]:
+    """The words that OSP may remove from each prompt, or `None` where a dictionary lacks it."""
+    if osp.distractors:
+        return distractors_of(prompts, osp.distractors)
+    return [default_vocabulary()] * len(prompts)
 
 
 def _own_dictionaries(

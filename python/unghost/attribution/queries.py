@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +13,12 @@ from unghost.attribution.cells import cell_embeddings
 from unghost.attribution.methods import METHODS
 from unghost.attribution.methods.daam import WordQueries
 from unghost.attribution.methods.paper import paper_variant
-from unghost.attribution.osp import DEFAULT_ATOMS, TextSpace, project, warn_of_unchanged
+from unghost.attribution.osp import DEFAULT_ATOMS, TextSpace, candidates, project, warn_of_unchanged
 from unghost.attribution.plan import Plan, Rows
 from unghost.attribution.presence import Contest, cell_standing, judge
 from unghost.attribution.rivals import find_rivals
 from unghost.attribution.settings import KEY_SPACE, OSP, Settings
 from unghost.attribution.views import Activations
-from unghost.data.labels import prompt_text
-from unghost.dictionary import Dictionary, default_vocabulary
 from unghost.models.base import Capability, DenseFeatures
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.diffusion.prompts import KeyProjection, WordQuery
@@ -147,7 +145,8 @@ class WordPlan(Plan):
         super().__init__(model, prompts, settings, METHODS[settings.method], layers=0)
         osp, self._size = settings.osp, model.input_size(self.layout.grid)
         self._keys = _key_projection(osp, settings.paper) if osp else None
-        words = [_distractors(osp, prompt) if osp else () for prompt in prompts]
+        entries = candidates(osp, prompts) if osp else [()] * len(prompts)
+        words = list(map(_without_itself, entries, self.texts))
         if osp:
             warn_of_unchanged(prompts, words, [None] * len(prompts), None)
         self._queries = [
@@ -178,9 +177,5 @@ def _key_projection(osp: OSP, paper: bool) -> KeyProjection:
     )
 
 
-def _distractors(osp: OSP, prompt: str) -> tuple[str, ...] | None:
-    listed = osp.distractors or default_vocabulary()
-    if isinstance(listed, Dictionary):
-        return cast(tuple[str, ...] | None, listed.get(prompt))
-    itself = prompt_text(prompt).casefold()
-    return tuple(word for word in listed if word.casefold() != itself)
+def _without_itself(words: tuple[str, ...] | None, text: str) -> tuple[str, ...] | None:
+    return words and tuple(word for word in words if word.casefold() != text.casefold())

@@ -16,7 +16,7 @@ from torch import Tensor
 from unghost.attribution.osp import TextSpace
 from unghost.attribution.presence import FROM_VOCABULARY, Contest
 from unghost.data.labels import prompt_text
-from unghost.dictionary import Distractors, default_vocabulary
+from unghost.dictionary import Distractors, default_vocabulary, distractors_of
 from unghost.dictionary.relatives import (
     LARGEST_NEIGHBOURHOOD,
     SMALL_GROUP,
@@ -109,12 +109,13 @@ def _named(
 ) -> Iterator[list[str]]:
     """Each prompt's nearest distractors, nearest first, with some to spare for its own kinds."""
     shared = space.embed(distractors, "distractors") if isinstance(distractors, tuple) else None
-    for prompt, target in zip(prompts, targets, strict=True):
-        words = distractors if isinstance(distractors, tuple) else distractors.get(prompt)
+    entries = distractors_of(prompts, distractors)
+    for prompt, target, words in zip(prompts, targets, entries, strict=True):
         if not words:
             yield []
             continue
-        cosines = (space.embed(words, "distractors") if shared is None else shared) @ target
+        embedded = shared if words is distractors else None
+        cosines = (space.embed(words, "distractors") if embedded is None else embedded) @ target
         nearest = cosines.topk(min(len(words), 8 * FROM_DISTRACTORS)).indices.tolist()
         itself = prompt_text(prompt).casefold()
         yield [words[i] for i in nearest if words[i].casefold() != itself]

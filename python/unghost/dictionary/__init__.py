@@ -5,6 +5,7 @@ from unghost.dictionary.distractors import DictionaryLike as DictionaryLike
 from unghost.dictionary.distractors import Distractors as Distractors
 from unghost.dictionary.distractors import as_distractors as as_distractors
 from unghost.dictionary.distractors import assemble as assemble
+from unghost.dictionary.distractors import distractors_of as distractors_of
 from unghost.dictionary.distractors import from_json as from_json
 from unghost.dictionary.distractors import to_json as to_json
 from unghost.dictionary.llm import from_llm, from_local_model

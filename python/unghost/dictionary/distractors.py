@@ -1,6 +1,7 @@
 """A dictionary of distractors: the forms in which users give one, and its files."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any
 from unghost._utils.claims import is_sealed
 from unghost._utils.errors import UnghostError
 from unghost.data.files import describe
+from unghost.data.labels import readable
 from unghost.data.tables import header_rank, is_id
 from unghost.data.text import parse_json, read_text, without_comments, write_readable_json
 from unghost.data.words import parse_words
@@ -20,6 +22,7 @@ _FORMAT = "unghost-dictionary"
 _FORMAT_VERSION = 1
 _LISTS_ONLY = (".csv", ".tsv", ".jsonl", ".ndjson")
 _LIST_NAMES = ("dictionary", "vocabulary", "items", "data", "shared")
+_MAY_BE_SHORTENED = re.compile("[,._/]")
 
 Words = tuple[str, ...]
 Entry = Iterable[str] | Mapping[str, Iterable[str]]
@@ -83,7 +86,8 @@ class Dictionary(Mapping[str, Words]):
         itself = {folded_name(prompt)}
         if target is not None:
             own = self._own[target]
-            itself |= {self._index.name(target), *map(str.casefold, self._synonyms.get(target, ()))}
+            itself |= {self._index.name(target), folded_name(str(target))}
+            itself |= set(map(str.casefold, self._synonyms.get(target, ())))
         return tuple(w for w in dict.fromkeys(own + self._shared) if w.casefold() not in itself)
 
     def __getitem__(self, prompt: str) -> Words:
@@ -181,6 +185,31 @@ def as_distractors(dictionary: DictionaryLike) -> Distractors:
     else:
         read = Dictionary({}, shared=dictionary)
     return read if any(read.entries.values()) else read.shared
+
+
+def distractors_of(prompts: Iterable[str], distractors: Distractors) -> list[Words | None]:
+    """Each prompt's words. A shared list stays the same object wherever it loses none.
+
+    A list may spell a class as `sofa, couch` where the prompt's text is `sofa`, or the reverse.
+    No limit on the cosine can tell that this word is the prompt itself.
+    """
+    if isinstance(distractors, Dictionary):
+        return list(map(distractors.get, prompts))
+    listed = set(map(str.casefold, distractors))
+    long_names: dict[str, set[str]] = {}
+    for word in filter(_MAY_BE_SHORTENED.search, distractors):
+        long_names.setdefault(folded_name(word, readable), set()).add(word.casefold())
+
+    def others(prompt: str) -> Words:
+        if folded_name(prompt) in listed:  # so a namesake is another class
+            return distractors
+        name = folded_name(prompt, readable)
+        itself = long_names.get(name, set()) | ({name} & listed)
+        return (
+            tuple(w for w in distractors if w.casefold() not in itself) if itself else distractors
+        )
+
+    return list(map(others, prompts))
 
 
 def to_json(dictionary: Dictionary) -> dict[str, Any]:

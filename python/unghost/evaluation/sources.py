@@ -22,7 +22,7 @@ from unghost.attribution.presets import Options
 from unghost.attribution.settings import KEY_SPACE, OSP
 from unghost.data.images import ImageLike, load_image
 from unghost.data.labels import prompt_text
-from unghost.dictionary import Dictionary, default_vocabulary
+from unghost.dictionary import default_vocabulary, distractors_of
 from unghost.evaluation.arms import presence_settings
 from unghost.models.runtime import plain_computation
 
@@ -148,8 +148,7 @@ def ghost_sources(
 
 def _candidates(space: TextSpace, prompt: str, osp: OSP, max_cosine: float) -> list[str]:
     """The user's words and the vocabulary, without the prompt in any spelling."""
-    own, itself = osp.distractors or (), prompt_text(prompt)
-    words = own.get(prompt) or () if isinstance(own, Dictionary) else own
+    words, itself = distractors_of([prompt], osp.distractors or ())[0] or (), prompt_text(prompt)
     by_name = {word.casefold(): word for word in (*default_vocabulary(), *words)}
     by_name.pop(itself.casefold(), None)
     others = list(by_name.values())
