@@ -22,6 +22,7 @@ from unghost.cli.options import ModelFlags
 from unghost.dictionary import Dictionary
 from unghost.evaluation import plots
 from unghost.report import explanation_files
+from unghost.report.page import write_report
 
 PAIR = "-p cat -p bus"
 # Each with the first file that it writes.
@@ -140,6 +141,7 @@ def test_a_preset_that_appears_during_tuning_costs_neither(run, at_work, explain
 def test_results_replace_only_their_unchanged_selves(explainer, tmp_path, scheme):
     place, quick = Storage(f"{scheme}{tmp_path}/out"), {"tiles": 1, "scale": "minmax"}
     evaluation.evaluate(explainer, "coco", protocols="absent", **quick).save(place.location)
+    report = None if scheme else write_report(place.location, top=1)
     results = {
         "table.md": evaluation.evaluate(explainer, "coco", protocols="other-object", **quick),
         "leakage.png": evaluation.leakage(explainer, ["cat", "bus"]),
@@ -154,6 +156,7 @@ def test_results_replace_only_their_unchanged_selves(explainer, tmp_path, scheme
             result.save(place.location)
         assert place.read(name) == edited
     assert [n for n in place.names() if n.startswith("metrics")] == ["metrics-other-object.png"]
+    assert report is None or not report.exists()
 
 
 def test_a_dictionary_or_preset_replaces_only_its_unedited_like(run):

@@ -19,6 +19,7 @@ from unghost import UnghostError
 from unghost._utils import lock
 from unghost._utils.storage import Storage
 from unghost.data.sources import items
+from unghost.report.page import write_report
 from unghost.runs import shards, stamps
 
 
@@ -136,6 +137,25 @@ def test_the_command_prunes(run_cli, model_folder, photos):
     done = run_cli(*command, "--model", "./absent")
     assert (done.status, done.out, done.err.count("\n"), "--prune" in done.err) == (2, "", 1, True)
     assert json.loads(run_cli(*command, "--prune").out)["images"] == 6
+
+
+def test_a_report_of_rows_that_are_gone_goes_too_unless_it_was_edited(tiny, photos, tmp_path):
+    def run():
+        explainer = tiny("transformers-siglip").explainer
+        unghost.run(explainer, photos, "cat", out=tmp_path / "reported", prune=True, tiles=1)
+
+    run()
+    report = write_report(tmp_path / "reported", top=1)
+    edited = report.read_bytes() + b"<p>Notes</p>"
+    run()
+    assert report.exists()
+    (photos / "cat/0.bmp").unlink()
+    run()
+    assert not report.exists()
+    report.write_bytes(edited)
+    (photos / "cat/2.bmp").unlink()
+    run()
+    assert report.read_bytes() == edited
 
 
 def test_another_dataset_with_the_same_names_is_refused(again, refused, photos, tmp_path):

@@ -56,6 +56,14 @@ def is_sealed(path: Path, kind: str) -> bool:
     return seal(content.replace(found[1], UNSEALED.encode(), 1), kind) == content
 
 
+def remove_report(storage: Storage, name: str) -> None:
+    """Of results that have changed, since it shows the old ones. One that was edited stays."""
+    if storage.folder and (path := storage.folder / name).is_file() and not path.is_symlink():
+        with writing(path):
+            if is_sealed(path, "report"):
+                path.unlink(missing_ok=True)
+
+
 @contextmanager
 def claim_file(
     path: Location, is_ours: Callable[[Path], bool] | None = None, flag: str = "--out"

@@ -161,6 +161,7 @@ def _percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 FORMAT, FORMAT_VERSION = "unghost-evaluation", 2
 MAPS_FILE = "maps.parquet"
+REPORT_FILE = "report.html"
 
 TITLES = {
     "auroc": "Paired AUROC",

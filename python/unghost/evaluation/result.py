@@ -9,14 +9,21 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from unghost._utils.claims import claim_folder
+from unghost._utils.claims import claim_folder, remove_report
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost._utils.storage import write_atomically
+from unghost._utils.storage import Storage, write_atomically
 from unghost._utils.text import markdown_table, markdown_text
 from unghost.data.accounts import FILES as TABLE_FILES
 from unghost.data.accounts import Tabled, account
 from unghost.evaluation.all_classes import AllClasses
-from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, MAPS_FILE, TITLES, lower_is_better
+from unghost.evaluation.metrics import (
+    FORMAT,
+    FORMAT_VERSION,
+    MAPS_FILE,
+    REPORT_FILE,
+    TITLES,
+    lower_is_better,
+)
 from unghost.evaluation.protocols import PROTOCOLS, Walk
 from unghost.evaluation.scorer import Arm, Scored, Scorer
 from unghost.evaluation.spool import MapSpool, Spool
@@ -80,6 +87,7 @@ class Evaluation(Tabled):
         """
         with claim_folder(folder, FILES, "ours") as path:
             self._write(path)
+        remove_report(Storage(folder), REPORT_FILE)
 
     def _write(self, path: Path) -> None:
         from unghost.evaluation.plots import metric_plot, threshold_plot

@@ -22,9 +22,17 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.plotting import base64_text
 from unghost._utils.storage import Location, Storage
 from unghost.data.accounts import JSON_FILE, ROWS_FILE
-from unghost.evaluation.metrics import FORMAT, FORMAT_VERSION, MAPS_FILE, TITLES, lower_is_better
+from unghost.evaluation.metrics import (
+    FORMAT,
+    FORMAT_VERSION,
+    MAPS_FILE,
+    REPORT_FILE,
+    TITLES,
+    lower_is_better,
+)
 from unghost.report.photos import Photos
 from unghost.report.tally import ResultRow
+from unghost.runs import files
 from unghost.runs.folder import Run, is_run
 from unghost.runs.shelf import MapRow, Shelf
 
@@ -111,7 +119,7 @@ def open_results(storage: Storage, images: Location | None = None) -> ResultsRea
 class _RunReader(ResultsReader):
     kind = "run"
     # Without the underscore, pandas and pyarrow would take it for a part of the folder's table.
-    report_name = "_report.html"
+    report_name = files.REPORT_FILE
 
     def __init__(self, storage: Storage, images: Location | None) -> None:
         self._run = Run(storage, images)
@@ -170,7 +178,7 @@ class _RunReader(ResultsReader):
 
 class _EvaluationReader(ResultsReader):
     kind = "evaluation"
-    report_name = "report.html"
+    report_name = REPORT_FILE
 
     def __init__(self, storage: Storage, images: Location | None) -> None:
         self._storage, self._image_folder = storage, images

@@ -11,7 +11,7 @@ from unghost.data.datasets import Skipped
 from unghost.runs import manifest, shards, stamps
 from unghost.runs.folder import is_run
 
-SKIPPED_FILE = "_skipped.csv"
+SKIPPED_FILE, REPORT_FILE = "_skipped.csv", "_report.html"
 _SKIPPED_HEADER = b"image,reason\r\n"
 _LEFTOVER = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial|.*/part-\d{6,}\.npy")
 

@@ -14,12 +14,13 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 
+from unghost._utils.claims import remove_report
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.loops import progress
 from unghost._utils.storage import Storage
 from unghost.data.sources import Item, Skipped, Source
 from unghost.runs import manifest, shards
-from unghost.runs.files import SKIPPED_FILE, require_own_rows, sweep
+from unghost.runs.files import REPORT_FILE, SKIPPED_FILE, require_own_rows, sweep
 from unghost.runs.matching import Matches, unreadable
 from unghost.runs.questions import Questions, rows_per_image
 from unghost.runs.shards import ImageEntry, Ledger
@@ -86,6 +87,7 @@ class Remainder:
         self._storage.remove(SKIPPED_FILE)  # until the run ends
         retiring = {number for number in self._changes if not self._keeps_its_maps(number)}
         if self._changes:
+            remove_report(self._storage, REPORT_FILE)
             self._first_free = max(self._first_free, self._shelf.numbers[-1] + 1)
         staying = sorted(self._ledgers.keys() - retiring)
         manifest.write(self._storage, current | {"shards": staying, "first_free": self._first_free})
