@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import unghost
 from support.tiny_datasets import write_coco
@@ -222,7 +223,17 @@ def test_maps_are_stored_at_full_size_or_not_at_all(
 def test_a_large_photo_with_many_prompts_writes_little(run):
     Image.new("1", (4000, 3000)).save("big.png")
     Path("many.txt").write_text("\n".join(f"thing {i}" for i in range(200)))
-    assert run("explain big.png --prompts-file many.txt --tiles 1 --out out").status == 0
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.append(getattr(result, "nbytes", 0))
+            return result
+
+    with Sizes():
+        assert run("explain big.png --prompts-file many.txt --tiles 1 --out out").status == 0
+    assert 0 < max(sizes) < 4 * 4000 * 3000  # less than one map at the photo's size
     assert Path("out/big.npz").stat().st_size < 200_000
 
 

@@ -172,3 +172,10 @@ def test_coco(files, contents):
     source = opened("annotations/image_info_val2017.json", json.dumps(info))
     assert rows(source) == [("1.jpg", (), None), ("2.jpg", (), None)]
     assert contents(source)["1.jpg"] == "val2017/1.jpg"
+
+
+def test_a_file_named_by_its_relative_and_absolute_path_is_one_image(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.csv").write_text(f"image,label\na.jpg,cat\n{tmp_path}/a.jpg,dog\n")
+    assert [(i.id, i.labels) for i in open_source("m.csv").items] == [("a.jpg", ("cat", "dog"))]
+    assert [i.id for i in open_source(["a.jpg", tmp_path / "a.jpg"]).items] == ["a.jpg"]

@@ -76,7 +76,8 @@ def open_manifest(path: str, image_root: str | None) -> Source:
             )
             records = tables.json_records([document] if is_record else document, _ROLES, shown)
 
-    items, skipped = _merge(records, escaped(os.path.basename(path)))
+    root = image_root or os.path.dirname(os.path.abspath(path))
+    items, skipped = _merge(records, escaped(os.path.basename(path)), root)
     if image_root and items and all(os.path.isabs(i.file) or is_url(i.file) for i in items):
         raise UnghostError(
             f"{shown} has no relative paths, so it has no use for a folder of images "
@@ -85,7 +86,7 @@ def open_manifest(path: str, image_root: str | None) -> Source:
     classes = distinct_labels(items)
     if classes and all(name.lstrip("-").isdecimal() for name in classes):
         warn(f"{shown}: its labels are numbers, which match no prompt; write the classes' names.")
-    return Source(image_root or os.path.dirname(os.path.abspath(path)), items, classes, skipped)
+    return Source(root, items, classes, skipped)
 
 
 def _names_images(cell: str) -> bool:
@@ -134,14 +135,15 @@ def _table_records(header: Row, rows: Iterable[Row], source: str) -> Iterator[Re
             yield record
 
 
-def _merge(records: Iterable[Record], name: str) -> tuple[list[Item], list[Skipped]]:
-    """Make one item of all the records that name an image."""
+def _merge(records: Iterable[Record], name: str, root: str) -> tuple[list[Item], list[Skipped]]:
+    """Make one item of all the records that name an image, by a relative or an absolute path."""
+    start = escaped(unicodedata.normalize("NFC", os.path.join(root, "").replace(os.sep, "/")))
     groups: dict[str, list[Item]] = {}
     skipped = []
     for record in records:
         try:
             item = _item(record)
-            groups.setdefault(item.id, []).append(item)
+            groups.setdefault(item.id.removeprefix(start), []).append(item)
         except UnghostError as error:
             skipped.append(Skipped(f"{name}, {record.place}", str(error)))
     return [group[0] if len(group) == 1 else _joined(group) for group in groups.values()], skipped

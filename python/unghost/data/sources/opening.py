@@ -163,7 +163,7 @@ class _Listing:
         self.root = os.path.abspath(root)
         self.skipped: list[Skipped] = []
         self.items: dict[str, Item] = {}
-        self._suffixes = image_suffixes()
+        self._suffixes, self._names = image_suffixes(), dict[str, str]()
 
     def source(self) -> Source:
         return Source(self.root, list(self.items.values()), (), list(dict.fromkeys(self.skipped)))
@@ -227,6 +227,8 @@ class _Listing:
         return False
 
     def _add_file(self, name: str) -> None:
+        if self._names.setdefault(os.path.join(self.root, name), name) != name:
+            return  # it was given by both its relative and its absolute path
         found = [Item(escaped(name), name)]
         if is_tar(name):
             found = list_tar(self.root, name, self._is_image, self.skipped)
