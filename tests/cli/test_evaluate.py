@@ -191,3 +191,11 @@ def test_a_url_gets_the_files_that_a_folder_gets(run, command, tmp_path):
     assert dict(fsspec.get_mapper(url)) == {f.name: f.read_bytes() for f in Path("out").iterdir()}
     assert sorted(path.name for path in Path().iterdir()) == ["données", "out"]
     assert "already exists" in run(*command, *flags, "--out", url).err
+
+
+def test_a_runs_folder_is_refused(run, tmp_path):
+    (tmp_path / "audit").mkdir()
+    (tmp_path / "audit" / "_manifest.json").write_text("{}")
+    done = run("evaluate", "--out", "audit")
+    assert (done.status, "holds a run" in done.err) == (2, True)
+    assert [path.name for path in (tmp_path / "audit").iterdir()] == ["_manifest.json"]

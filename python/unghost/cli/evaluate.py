@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from unghost._utils.claims import claim_file, claim_folder
+from unghost._utils.claims import claim_file
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, is_url
 from unghost.cli.options import (
@@ -158,9 +158,9 @@ def _cell(value: float | None) -> str:
 
 
 def _evaluate_into(folder: str, work: Callable[[], "Evaluation"], as_json: bool) -> None:
-    from unghost.evaluation.result import FILES
+    from unghost.evaluation.result import claim
 
-    with claim_folder(folder, FILES) as scratch:
+    with claim(folder) as scratch:
         result = work()
         result.save(scratch)
     if as_json:

@@ -3,15 +3,16 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from unghost._utils.claims import claim_folder, remove_report
+from unghost._utils.claims import Replace, claim_folder, remove_report
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost._utils.storage import Storage, write_atomically
+from unghost._utils.storage import Location, Storage, write_atomically
 from unghost._utils.text import markdown_table, markdown_text
 from unghost.data.accounts import FILES as TABLE_FILES
 from unghost.data.accounts import Tabled, account
@@ -35,6 +36,13 @@ FILES = (
     *(f"{plot}-{protocol}.png" for plot in ("metrics", "thresholds") for protocol in PROTOCOLS),
 )
 _MOST_CLASSES_SHOWN = 20
+
+
+def claim(folder: Location, replace: Replace = "nothing") -> AbstractContextManager[Path]:
+    """In a run's folder, pandas and pyarrow would read the maps as more of the run's rows."""
+    if (storage := Storage(folder)).exists("_manifest.json"):
+        raise UnghostError(f"{storage} holds a run: give the evaluation a folder of its own.")
+    return claim_folder(folder, FILES, replace)
 
 
 class Evaluation(Tabled):
@@ -85,7 +93,7 @@ class Evaluation(Tabled):
         `folder` may be any URL that fsspec or pyarrow can write. An earlier evaluation there is
         replaced, unless one of its files was changed.
         """
-        with claim_folder(folder, FILES, "ours") as path:
+        with claim(folder, "ours") as path:
             self._write(path)
         remove_report(Storage(folder), REPORT_FILE)
 
