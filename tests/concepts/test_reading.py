@@ -5,12 +5,11 @@ import pytest
 from unghost.concepts.prompts import is_settled, verdict
 from unghost.concepts.words import (
     clean_words,
-    find_span,
     is_repeating,
     named,
-    tokens_in,
     vocabulary,
 )
+from unghost.data.spans import find_span, tokens_in
 
 VERDICTS = {
     "cat": {

@@ -12,8 +12,9 @@ from torch import Tensor
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.text import printable
-from unghost.concepts.words import find_span, phrase_spans, tokens_in
+from unghost.concepts.words import phrase_spans
 from unghost.data.images import shrunk
+from unghost.data.spans import find_span, tokens_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure

@@ -13,7 +13,7 @@ from unghost.concepts.crops import Crop, Cropper, Original
 from unghost.concepts.decomposers import Decomposer, Factors
 from unghost.concepts.metrics import instability, zero_codes
 from unghost.concepts.residuals import Asker
-from unghost.concepts.words import find_span, tokens_in
+from unghost.data.spans import find_span, tokens_in
 
 PIPELINES = ("cgdl", "cox-lmm")
 _TOP_CROPS, _SPARES = 8, 12

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from unghost.concepts.words import is_repeating, mention, named, words_of
+from unghost.concepts.words import is_repeating, named
+from unghost.data.spans import phrase_pattern, words_of
 from unghost.models.lvlm import LVLM, ImagePrefix, Question
 
 # The naming prompt and P1 to P4 are those of Appendix B of the CGDL paper.
@@ -49,7 +50,7 @@ def verdict(answer: str, concept: str) -> bool | None:
         return True
     if said[0] in _REFUSALS and said[: len(name)] != name:
         return False
-    rest, mentions = mention(concept.casefold()).subn(" ", answer.casefold())
+    rest, mentions = phrase_pattern(concept.casefold()).subn(" ", answer.casefold())
     if _NEGATION.search(rest) or said == words_of(f"no{concept}"):
         return False
     return True if mentions else None

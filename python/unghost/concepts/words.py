@@ -8,11 +8,11 @@ from importlib.resources import files
 
 from torch import Tensor
 
+from unghost.data.spans import WORD, words_of
 from unghost.models.lvlm import LVLM
 
 _TOP_TOKENS = 50
 _VECTORS_AT_ONCE = 64  # each has a logit for the whole vocabulary
-_WORD = re.compile(r"[^\W_]+")
 # Stop words that are none here: "t-shirt", and the "can" that ends "trash can".
 _PART_OF_A_NAME = re.compile(r"[^\W_]-[^\W_]|(?<=[^\W_] )can(?=\s*(?:[,.;]|$))", re.IGNORECASE)
 _MOST_PIECES = 4
@@ -36,14 +36,10 @@ def _stopwords() -> frozenset[str]:
     return frozenset(w for line in lines if not line.startswith("#") for w in line.split())
 
 
-def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
-
-
 def phrase_spans(text: str) -> Iterator[tuple[int, int]]:
     """The runs of words between stop words and punctuation: "a [red bus] on the [road]"."""
     start = end = -1
-    for word in _WORD.finditer(text):
+    for word in WORD.finditer(text):
         if word[0].casefold() in _stopwords() and not _PART_OF_A_NAME.match(text, word.start()):
             continue
         if start >= 0 and text[end : word.start()] not in (" ", "-"):
@@ -52,33 +48,6 @@ def phrase_spans(text: str) -> Iterator[tuple[int, int]]:
         start, end = word.start() if start < 0 else start, word.end()
     if start >= 0:
         yield start, end
-
-
-def find_span(text: str, phrase: str) -> tuple[int, int] | None:
-    """The first place where the phrase is mentioned."""
-    match = mention(phrase).search(text)
-    return match.span() if match and words_of(phrase) else None
-
-
-def mention(phrase: str) -> re.Pattern[str]:
-    """The phrase or its plural as whole words, however they are joined: hot dog, hotdogs."""
-    spelt = r"[\W_]*".join(map(re.escape, _WORD.findall(phrase)))
-    if re.search(r"[^aeiou]y$", spelt):
-        spelt = spelt[:-1] + "(?:y|ies)"
-    else:
-        spelt += "(?:e?s)?" if re.search(r"(?:[sxzo]|[cs]h)$", spelt) else "s?"
-    return re.compile(rf"(?<![^\W_]){spelt}(?![^\W_])", re.IGNORECASE)
-
-
-def tokens_in(pieces: Sequence[str], span: tuple[int, int]) -> list[int]:
-    """The tokens that overlap a span of their joined text."""
-    chosen, start = [], 0
-    for i, piece in enumerate(pieces):
-        # A token that holds only the first bytes of a character has an empty piece.
-        if start < span[1] and start + max(len(piece), 1) > span[0]:
-            chosen.append(i)
-        start += len(piece)
-    return chosen
 
 
 def named(answer: str, *, cut_short: bool = False) -> list[str]:
