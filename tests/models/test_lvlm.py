@@ -1,11 +1,14 @@
 """Every family against transformers' own `generate` and forward pass, one prompt at a time."""
 
+import json
 import shutil
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -19,8 +22,16 @@ from support.tiny_models import photo
 from unghost import UnghostError
 from unghost.models.base import portable
 from unghost.models.lvlm import Question, load_lvlm, wrap_lvlm
+from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 
 families = pytest.mark.parametrize("kind", BUILDERS)
+
+
+def some(*kinds):
+    """For what differs only between these."""
+    return pytest.mark.parametrize("kind", kinds)
+
+
 # Squares for LLaVA, which pads the rest. Qwen makes a different number of tokens of each.
 SQUARES = [photo(0, 56, 56), photo(1, 112, 112)]
 OBLONGS = [photo(0, 84, 56), photo(1, 84, 140)]
@@ -55,16 +66,48 @@ def ask(lvlm, images):
     return lvlm.read([Question(prefixes.get(image), *rest) for image, *rest in ROWS])
 
 
-def library_inputs(processor, image, text, reply):
+def library_inputs(processor, image, text, reply, split=False):
     content = [{"type": "image"}] * (image is not None) + [{"type": "text", "text": text}]
     prompt = processor.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
     prompt += " " + reply if reply and prompt.endswith(":") else reply
     options = {"add_special_tokens": not prompt.startswith("<bos>"), "return_tensors": "pt"}
-    if hasattr(processor.image_processor, "do_image_splitting"):
-        options["do_image_splitting"] = False
+    for option in ("do_image_splitting", "crop_to_patches", "do_pan_and_scan"):
+        if hasattr(processor.image_processor, option):
+            options[option] = split
+    if image and not split and hasattr(processor.image_processor, "image_grid_pinpoints"):
+        # OneVision, as it reads each of several images: a square of tokens and a newline.
+        pair = processor.image_processor([[image, image]], return_tensors="pt")
+        ids = processor.tokenizer(prompt.replace("<image>", "<image>" * 17), **options)
+        return {**ids, **{key: value[:1] for key, value in pair.items()}}
     return processor(text=[prompt], images=image and [image], **options)
+
+
+@contextmanager
+def library_image(model):
+    """What the library's forward pass gives its connector, and what it makes of the image."""
+    core, seen = model.model, {}
+    names = ("connector", "multi_modal_projector", "visual.merger", "embed_vision")
+    connector = next(part for name, part in core.named_modules() if name in names)
+    original = core.get_image_features
+
+    def connecting(_, args, named):
+        if (given := args[0] if args else named.get("inputs_embeds")) is not None:
+            seen["tower"] = given
+
+    def recording(*args, **named):
+        output = original(*args, **named)
+        features = output.pooler_output
+        layers = [layer[0] for layer in getattr(output, "deepstack_features", [])]
+        seen["features"] = [features if torch.is_tensor(features) else features[0], *layers]
+        return output
+
+    with (
+        mock.patch.object(core, "get_image_features", recording),
+        connector.register_forward_pre_hook(connecting, with_kwargs=True),
+    ):
+        yield seen
 
 
 @contextmanager
@@ -74,8 +117,8 @@ def inputs_of(module):
         yield seen
 
 
-def assert_generated(answer, model, processor, image, text, opening, count):
-    inputs = library_inputs(processor, image, text, opening)
+def assert_generated(answer, model, processor, image, text, opening, count, split=False):
+    inputs = library_inputs(processor, image, text, opening, split)
     with inputs_of(model.lm_head) as seen:
         output = model.generate(**inputs, max_new_tokens=count, do_sample=False)
     tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
@@ -102,7 +145,7 @@ def test_a_mixed_batch_generates_what_the_library_does_for_each_row(built, kind)
         assert_generated(answer, it.model, it.processor, image, text, opening, 5)
 
 
-@families
+@some("smolvlm", "llava", "qwen2-vl", "qwen3-vl", "gemma3", "gemma3n", "onevision", "internvl")
 def test_forced_answers_match_a_forward_pass_over_the_whole_reply(built, kind):
     it = built(kind)
     forced = [("Yes, the image contains a", "cat"), ("red", "café 猫"), ("", "No-cat"), ("", "dog")]
@@ -124,7 +167,59 @@ def test_forced_answers_match_a_forward_pass_over_the_whole_reply(built, kind):
     assert answers[1].pieces[-3:] == ["", "", "猫"]
 
 
+@some("smolvlm", "smolvlm2", "qwen3-vl", "gemma3", "onevision", "internvl")
+def test_split_images_generate_what_the_library_does(built, kind):
+    it = built(kind)
+    # Qwen's one picture must be large to show that it is left so. OneVision shrinks the first.
+    images = [photo(0, 800, 700)] if "qwen" in kind else [photo(0, 700, 520), photo(1, 260, 700)]
+    encoded = [it.lvlm.encode(image, split=True) for image in images]
+    assert len(encoded[0].features) > len(it.lvlm.encode(images[0]).features)
+    answers = it.lvlm.read([Question(it.lvlm.prefix(x), "What?") for x in encoded]).generate(3)
+    for answer, image in zip(answers, images, strict=True):
+        assert answer.tokens
+        assert_generated(answer, it.model, it.processor, image, "What?", "", 3, split=True)
+
+
+@pytest.mark.parametrize("split", [False, True])
 @families
+def test_features_logits_and_gradients_are_the_librarys(built, kind, split):
+    """Two rows read on from one prefix. The library reads each whole, from its pixels."""
+    it, texts = built(kind), ["What is in the image?", "Hi"]
+    image = photo(0, 520, 260) if split and kind == "gemma3" else it.images[1]
+    family, encoded = it.lvlm._family, it.lvlm.encode(image, split=split)
+    patches, deepstack = (x.clone().requires_grad_() for x in (encoded.patches, encoded.deepstack))
+    features = family.connect(encoded, patches)
+    batch = DecoderBatch(family, [KVCache()])
+    batch.see([replace(encoded, deepstack=deepstack)], [features])
+    rows = [it.lvlm._template.tokens(Question(it.lvlm.prefix(encoded), text)) for text in texts]
+    outputs = DecoderBatch(family, batch.caches([len(encoded.ids)]) * 2).read(rows)
+
+    for text, row, output in zip(texts, rows, outputs, strict=True):
+        inputs = library_inputs(it.processor, image, text, "", split)
+        assert inputs["input_ids"][0].tolist() == encoded.ids + row
+        with library_image(it.model) as seen:
+            expected = it.model(**inputs).logits[0, -1]
+        logits = it.lvlm.logits(output[len(row) - 1])
+        close = {"atol": 1e-4, "rtol": 1e-3}
+        torch.testing.assert_close(logits, expected, **close)
+        for own in (features, encoded.features):
+            torch.testing.assert_close(own, seen["features"][0].flatten(0, -2), **close)
+
+        leaves = [features, patches, deepstack]
+        ours = torch.autograd.grad(logits[7], leaves, retain_graph=True, materialize_grads=True)
+        to_tower, to_features, *to_deepstack = torch.autograd.grad(
+            expected[7], [seen["tower"], *seen["features"]]
+        )
+        assert ours[0].abs().max() > 1e-3
+        torch.testing.assert_close(ours[0], to_features.flatten(0, -2), **close)
+        torch.testing.assert_close(list(ours[2]), to_deepstack, **close)
+        # The library has the same numbers in another shape, and Qwen2.5-VL in another order.
+        scale = patches.shape[-1] ** 0.5 if kind == "gemma3n" else 1
+        sorted_ours, sorted_theirs = (x.flatten().sort()[0] for x in (ours[1], to_tower * scale))
+        torch.testing.assert_close(sorted_ours, sorted_theirs, **close)
+
+
+@some("smolvlm", "qwen2-vl", "gemma3", "gemma3n")
 def test_stopped_rows_leave_the_batch_and_the_prefill_is_reusable(built, kind):
     it = built(kind)
     dialogue = ask(it.lvlm, it.images)
@@ -152,7 +247,7 @@ def test_images_batched_as_on_an_accelerator_give_the_same_answers(built, kind, 
     assert_same(ask(it.lvlm, it.images).generate(2), alone)
 
 
-@families
+@some("smolvlm", "llava", "qwen2-vl", "qwen2.5-vl", "gemma3n", "onevision")
 def test_images_of_any_size_and_mode_make_a_bounded_prefix(built, kind):
     sizes = [(1, 1), (3, 40), (40, 3), (5000, 1), (1, 300), (1200, 900)]
     images = [photo(0, *size) for size in sizes] + [photo().convert(mode) for mode in "LP"]
@@ -226,7 +321,7 @@ def test_the_gradient_of_a_logit_is_its_row_of_the_head(built):
     torch.testing.assert_close(residual.grad, it.model.lm_head.weight[7])
 
 
-@families
+@some("smolvlm", "llava", "qwen2-vl", "gemma3n")
 def test_token_text_keeps_the_space_and_hides_special_tokens(built, kind):
     it = built(kind)
     tokenizer = it.processor.tokenizer
@@ -285,6 +380,19 @@ def test_the_wrong_kind_of_model_or_processor_is_refused(built, model_folder):
         wrap_lvlm(it.model.model, it.processor)
 
 
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"model_type": "internvl_chat"}, "InternVL3-1B-hf"),
+        ({"model_type": "llava", "mm_vision_tower": "siglip"}, "llava-hf/"),
+    ],
+)
+def test_a_checkpoint_for_its_authors_code_names_the_conversion(config, remedy, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UnghostError, match=remedy):
+        load_lvlm(tmp_path)
+
+
 def test_incomplete_or_pickled_weights_are_refused(built, tmp_path):
     it = built("smolvlm")
     file = shutil.copytree(it.folder, tmp_path / "model") / "model.safetensors"
@@ -316,3 +424,17 @@ def test_trained_smolvlm_answers_as_the_library_does():
     answer, _ = lvlm.read([Question(prefix, *said), Question(None, "Hi")]).generate(4)
     assert "cat" in answer.text
     assert_generated(answer, lvlm._model, lvlm._family.processor, image, *said, 4)
+
+
+@pytest.mark.weights
+def test_trained_smolvlm_answers_on_a_split_photo_as_the_library_does():
+    lvlm = load_lvlm("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu")
+    processor = lvlm._family.processor
+    processor.image_processor.size = {"longest_edge": 1024}
+    image = Image.fromarray(skimage.data.chelsea()[40:260])
+    encoded = lvlm.encode(image, split=True)
+    assert [tile.box for tile in encoded.tiles] == [(0, 0, 0.5, 1), (0.5, 0, 1, 1), (0, 0, 1, 1)]
+    said = "What is in the image?", "The image shows a"
+    (answer,) = lvlm.read([Question(lvlm.prefix(encoded), *said)]).generate(6)
+    assert "cat" in answer.text
+    assert_generated(answer, lvlm._model, processor, image, *said, 6, split=True)

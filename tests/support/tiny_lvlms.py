@@ -4,6 +4,7 @@ import json
 from functools import cache, partial
 
 import tokenizers
+import torch
 import transformers
 from tokenizers import decoders, pre_tokenizers, processors
 
@@ -126,27 +127,123 @@ def llava(folder):
     return saved(folder, config, processor)
 
 
-def qwen(family, vision, folder):
+def _chatml(special, **more):
+    """Qwen's tokenizer, and its template given what stands for an image."""
+    named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    tokenizer = byte_level([*named.values(), "<|im_start|>", *special], **named, **more)
+    headers = "<|im_start|>user\n", "<|im_start|>assistant\n"
+    return tokenizer, partial(template, "", *headers, end="<|im_end|>\n")
+
+
+def qwen(family, vision, folder, **text):
     marks = {key: f"<|{key}|>" for key in ("vision_start", "vision_end")}
     marks |= {key: f"<|{key}_pad|>" for key in ("image", "video")}
-    named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    tokenizer = byte_level([*named.values(), "<|im_start|>", *marks.values()], **named)
+    tokenizer, chat = _chatml(marks.values())
     rope = {"type": "mrope", "mrope_section": [2, 1, 1]}
+    # As in the real models, the head has rows that the tokenizer has no token for.
+    text = {"rope_scaling": rope, "vocab_size": len(tokenizer) + 8, **text}
     config = getattr(transformers, f"{family}Config")(
-        # As in the real models, the head has rows that the tokenizer has no token for.
-        text_config=text_config(tokenizer, rope_scaling=rope, vocab_size=len(tokenizer) + 8),
+        text_config=text_config(tokenizer, **text),
         vision_config={"depth": 2, "num_heads": 2, "hidden_size": 32, **vision},
         **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()},
     )
-    headers = "<|im_start|>user\n", "<|im_start|>assistant\n"
-    image = "<|vision_start|><|image_pad|><|vision_end|>"
-    processor = getattr(transformers, f"{family}Processor")(
-        transformers.Qwen2VLImageProcessor(max_pixels=16384 * 28 * 28),
+    patch = config.vision_config.patch_size
+    third = family.startswith("Qwen3")
+    processor = getattr(transformers, f"{family.removesuffix('Moe')}Processor")(
+        transformers.Qwen2VLImageProcessor(max_pixels=16384 * 28 * 28, patch_size=patch),
         tokenizer,
-        transformers.Qwen2VLVideoProcessor(),
-        chat_template=template("", *headers, image, "<|im_end|>\n"),
+        transformers.Qwen3VLVideoProcessor() if third else transformers.Qwen2VLVideoProcessor(),
+        chat_template=chat("<|vision_start|><|image_pad|><|vision_end|>"),
     )
     return saved(folder, config, processor)
+
+
+def qwen3(family, folder, **text):
+    """With features from two of the tower's layers added to the language model's first two."""
+    vision = {"depth": 3, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+    vision |= {"out_hidden_size": 32, "intermediate_size": 32}
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    return qwen(family, vision, folder, rope_scaling=rope, head_dim=8, num_hidden_layers=3, **text)
+
+
+def onevision(folder):
+    """As in the real one, a picture's last pixels are in no patch, and large grids are shrunk."""
+    tokenizer, chat = _chatml(["<image>", "<video>"])
+    sides, limit = (34, 68, 102), {"vision_aspect_ratio": "anyres_max_4"}
+    canvases = {"image_grid_pinpoints": [[height, width] for height in sides for width in sides]}
+    config = transformers.LlavaOnevisionConfig(
+        text_config=text_config(tokenizer, model_type="qwen2"),
+        vision_config={**VISION, "model_type": "siglip_vision_model", "image_size": 34},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        video_token_index=tokenizer.convert_tokens_to_ids("<video>"),
+        **canvases,
+        **limit,
+    )
+    processor = transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(size={"height": 34, "width": 34}, **canvases),
+        tokenizer,
+        transformers.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        chat_template=chat("<image>\n"),
+        **limit,
+    )
+    return saved(folder, config, processor)
+
+
+def internvl(folder):
+    marks = {"start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>"}
+    marks["context_image_token"] = "<IMG_CONTEXT>"
+    tokenizer, chat = _chatml(marks.values(), extra_special_tokens=marks)
+    config = transformers.InternVLConfig(
+        text_config=text_config(tokenizer, model_type="qwen2"),
+        vision_config=VISION,
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+    processor = transformers.InternVLProcessor(
+        transformers.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=6),
+        tokenizer,
+        transformers.InternVLVideoProcessor(),
+        image_seq_length=4,
+        chat_template=chat("<IMG_CONTEXT>\n"),
+    )
+    return saved(folder, config, processor)
+
+
+def gemma3(folder):
+    """With a sliding window that is shorter than any prompt, and an image token with no row."""
+    named = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
+    marks = {f"{key}_token": f"<{key}>" for key in ("boi", "eoi", "image")}
+    special = [*named.values(), "<start_of_turn>", "<end_of_turn>", *marks.values()]
+    tokenizer = sentence_pieces(special, "never", **named, extra_special_tokens=marks)
+    config = transformers.Gemma3Config(
+        text_config=text_config(
+            tokenizer,
+            layer_types=["sliding_attention", "full_attention"],
+            sliding_window=12,
+            head_dim=8,
+            query_pre_attn_scalar=8,
+            vocab_size=tokenizer.image_token_id,
+        ),
+        vision_config={**VISION, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        **{f"{k}_index": tokenizer.convert_tokens_to_ids(mark) for k, mark in marks.items()},
+    )
+    headers = "<start_of_turn>user\n", "<start_of_turn>model\n"
+    processor = transformers.Gemma3Processor(
+        transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32}),
+        tokenizer,
+        chat_template=template("<bos>", *headers, "<boi>", "<end_of_turn>\n"),
+        image_seq_length=4,
+    )
+    return _ending_turns(folder, *saved(folder, config, processor))
+
+
+def _ending_turns(folder, model, processor):
+    model.generation_config.eos_token_id = processor.tokenizer.encode("<eos><end_of_turn>")[1:]
+    model.generation_config.save_pretrained(folder)
+    return model, processor
 
 
 @cache
@@ -202,12 +299,24 @@ def gemma3n(folder):
         chat_template=template("<bos>", *headers, "<image>", "<end_of_turn>\n"),
         image_seq_length=4,
     )
-    model, processor = saved(folder, config, processor)
-    model.generation_config.eos_token_id = tokenizer.encode("<eos><end_of_turn>")[1:]
-    model.generation_config.save_pretrained(folder)
-    return model, processor
+    return _ending_turns(folder, *saved(folder, config, processor))
 
 
+def make_local(model):
+    """Silence the vision tower's attention, so that a patch depends on its own pixels alone.
+
+    Gemma-3n's small tower has none: its convolutions reach a few pixels beyond a cell.
+    """
+    parts = vars(model.model)["_modules"]
+    tower = next(parts[key] for key in ("vision_model", "vision_tower", "visual") if key in parts)
+    with torch.no_grad():
+        for name, weight in tower.named_parameters():
+            if "attn." in name or "attention." in name:
+                weight.zero_()
+    return model
+
+
+MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 QWEN_2_5 = {"out_hidden_size": 32, "intermediate_size": 32, "fullatt_block_indexes": [1]}
 BUILDERS = {
     "smolvlm": smolvlm,
@@ -215,5 +324,10 @@ BUILDERS = {
     "llava": llava,
     "qwen2-vl": partial(qwen, "Qwen2VL", {"embed_dim": 32}),
     "qwen2.5-vl": partial(qwen, "Qwen2_5_VL", QWEN_2_5),
+    "qwen3-vl": partial(qwen3, "Qwen3VL"),
+    "qwen3-vl-moe": partial(qwen3, "Qwen3VLMoe", **MIXTURE),
+    "gemma3": gemma3,
     "gemma3n": gemma3n,
+    "onevision": onevision,
+    "internvl": internvl,
 }

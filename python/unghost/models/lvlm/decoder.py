@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from unghost.models.lvlm.families import Family
+from unghost.models.lvlm.tiles import EncodedImage
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,22 +61,26 @@ class DecoderBatch:
         """
         ids = self._pad(rows)
         positions = self._positions[:, None] + torch.arange(ids.shape[1])
-        self._positions += torch.tensor([len(row) for row in rows])
+        self._positions = self._positions + torch.tensor([len(row) for row in rows])
         return self._run(ids, self._family.embed(ids), positions)
 
     def see(
-        self,
-        rows: Sequence[Sequence[int]],
-        positions: Sequence[Tensor],
-        image_id: int,
-        features: Tensor,
-    ) -> None:
-        """Read the start of a prompt, with `features` in the place of its image tokens."""
-        ids = self._pad(rows)
-        embeddings = self._family.embed(ids)
-        embeddings[ids == image_id] = features.to(embeddings)
-        self._positions = torch.stack([row.max() + 1 for row in positions])
-        self._run(ids, embeddings, pad_sequence([row.t() for row in positions]).transpose(0, -1))
+        self, images: Sequence[EncodedImage], features: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """Read an image's prompt into each empty row, as `read` does, with its own `features`."""
+        if features is None:
+            features = [image.features for image in images]
+        ids = self._pad([image.ids for image in images])
+        is_image = torch.zeros(ids.shape, dtype=torch.bool)
+        for row, image in enumerate(images):
+            is_image[row, image.slots] = True
+        is_image = is_image.to(ids.device)
+        # Gemma 3's image token may lie beyond its table.
+        embeddings = self._family.embed(ids.masked_fill(is_image, 0))
+        embeddings = embeddings.index_put((is_image,), torch.cat([*features]).to(embeddings))
+        self._positions = torch.stack([image.positions.max() + 1 for image in images])
+        positions = pad_sequence([image.positions.t() for image in images]).transpose(0, -1)
+        return self._run(ids, embeddings, positions, **self._family.seeing(images, is_image))
 
     def caches(self, lengths: Sequence[int]) -> list[KVCache]:
         """Each row's cache, as views, given how many tokens it has read in all."""
@@ -96,8 +101,9 @@ class DecoderBatch:
         padded = [[*row, *[filler] * (longest - len(row))] for row in rows]
         return torch.tensor(padded, device=self._family.device)
 
-    def _run(self, ids: Tensor, embeddings: Tensor, positions: Tensor) -> Tensor:
+    def _run(self, ids: Tensor, embeddings: Tensor, positions: Tensor, **more: Any) -> Tensor:
         self._length += positions.shape[-1]
         mask = torch.arange(self._length) >= self._starts[:, None]
         mask, positions = mask.to(ids.device), positions.to(ids.device)
-        return self._family.decode(ids, embeddings, mask, positions, self._joined).last_hidden_state
+        output = self._family.decode(ids, embeddings, mask, positions, self._joined, **more)
+        return output.last_hidden_state

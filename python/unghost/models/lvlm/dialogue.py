@@ -20,16 +20,17 @@ from unghost.models.lvlm.families import Family
 class ChatTemplate:
     """Between text and tokens."""
 
-    def __init__(self, name: str, processor: Any, after_image: str) -> None:
+    def __init__(self, name: str, family: Family) -> None:
+        processor = family.processor
         if not processor.chat_template:
             raise UnghostError(f"{name} has no chat template: choose an instruction-tuned model.")
         self._processor, self._tokenizer = processor, processor.tokenizer
-        self._image, self._after_image = str(processor.image_token), after_image
-        self.image_id: int = self._tokenizer.convert_tokens_to_ids(self._image)
+        self._image, self._image_end = family.placeholder, family.image_token + family.after_image
+        self.image_id: int = self._tokenizer.convert_tokens_to_ids(family.image_token)
         added = self._tokenizer.added_tokens_decoder
         self._special = {i for i, token in added.items() if token.special}
         self._special |= {*self._tokenizer.all_special_ids, self.image_id}
-        spellings = self._tokenizer.convert_ids_to_tokens(sorted(self._special))
+        spellings = [*self._tokenizer.convert_ids_to_tokens(sorted(self._special)), self._image]
         self._reserved = re.compile("|".join(map(re.escape, spellings)))
         # Decoded on its own, a SentencePiece token loses its leading space.
         self._anchor = self._encode("a")
@@ -64,7 +65,7 @@ class ChatTemplate:
         if not image:
             return self._encode(prompt, self.lacks_start(prompt))
         # With the image token in front, the rest is not taken for the start of a text.
-        ids = self._encode(image + self._after_image + rest)
+        ids = self._encode(self._image_end + rest)
         return ids[ids.index(self.image_id) + 1 :]
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -1,7 +1,6 @@
 """A vision-language chat model: it looks at an image once, and answers any questions on it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,8 @@ from unghost.data.images import load_image
 from unghost.models.base import Model
 from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 from unghost.models.lvlm.dialogue import ChatTemplate, Dialogue, ImagePrefix, Question
-from unghost.models.lvlm.families import Family
+from unghost.models.lvlm.families import Family, Prepared
+from unghost.models.lvlm.tiles import EncodedImage
 from unghost.models.runtime import fast_linear_layers, plain_computation
 from unghost.models.state import has_values, hash_of, require_loaded
 
@@ -29,7 +29,7 @@ class LVLM(Model):
         self.name = name
         self.width: int = family.decoder.config.hidden_size
         self._family, self._model = family, family.model
-        self._template = ChatTemplate(name, family.processor, family.after_image)
+        self._template = ChatTemplate(name, family)
 
     @property
     def device(self) -> torch.device:
@@ -64,7 +64,17 @@ class LVLM(Model):
         """Run the vision tower, and the language model up to the end of each image."""
         chunks = batched(images, _images_at_once(self.device))
         with self._family.running(), fast_linear_layers(self.device):
-            return [ImagePrefix(cache, self) for chunk in chunks for cache in self._see(chunk)]
+            return [prefix for chunk in chunks for prefix in self._see(self._encode(chunk, False))]
+
+    def encode(self, image: Image.Image, *, split: bool = False) -> EncodedImage:
+        """Run the vision tower on one view of the whole photo, or on the processor's own parts."""
+        with self._family.running(), fast_linear_layers(self.device):
+            return self._encode([image], split)[0]
+
+    def prefix(self, encoded: EncodedImage) -> ImagePrefix:
+        """Run the language model up to the end of the image."""
+        with self._family.running(), fast_linear_layers(self.device):
+            return self._see([encoded])[0]
 
     def read(self, questions: Sequence[Question]) -> Dialogue:
         """Prefill one batch of chat turns."""
@@ -92,41 +102,49 @@ class LVLM(Model):
         """As it reads in running text, with any leading space; empty for a special token."""
         return self._template.decode([int(token)])
 
-    def _see(self, images: Sequence[Image.Image]) -> list[KVCache]:
-        family, image_id = self._family, self._template.image_id
-        prompts = [self._process(image) for image in images]
-        rows, positions = [], []
-        for prompt in prompts:
-            ids = prompt["input_ids"][0]
-            end = int((ids == image_id).nonzero()[-1]) + 1
-            rows.append(ids[:end].tolist())
-            positions.append(family.positions(prompt)[..., :end])
-        keys = [key for key in family.vision_inputs if key in prompts[0]]
-        pixels = {key: torch.cat([p[key] for p in prompts]).to(self.device) for key in keys}
-        pixels["pixel_values"] = pixels["pixel_values"].to(self._model.dtype)
-        features = family.features(pixels)
-        if len(features) != (slots := sum(row.count(image_id) for row in rows)):
+    def _see(self, images: Sequence[EncodedImage]) -> list[ImagePrefix]:
+        batch = DecoderBatch(self._family, [KVCache()] * len(images))
+        batch.see(images)
+        return [ImagePrefix(cache, self) for cache in batch.caches([len(x.ids) for x in images])]
+
+    def _encode(self, images: Sequence[Image.Image], split: bool) -> list[EncodedImage]:
+        prepared = [self._prepare(image, split) for image in images]
+        seen = zip(prepared, self._family.look(prepared), strict=True)
+        return [self._connect(image, *outputs) for image, outputs in seen]
+
+    def _connect(
+        self, image: Prepared, patches: Tensor, deepstack: Sequence[Tensor]
+    ) -> EncodedImage:
+        family, ids = self._family, image.inputs["input_ids"][0]
+        features = family.project(patches.unflatten(0, (image.pictures, -1)), image.size)
+        slots = (ids == self._template.image_id).nonzero()[:, 0]
+        if len(features) != len(slots):
             raise UnghostError(
                 f"{self.name} makes {len(features)} image tokens, but its processor expects "
-                f"{slots}: use the processor that was saved with the model."
+                f"{len(slots)}: use the processor that was saved with the model."
             )
-        batch = DecoderBatch(family, [KVCache()] * len(rows))
-        batch.see(rows, positions, image_id, features)
-        return batch.caches([len(row) for row in rows])
+        end = int(slots[-1]) + 1
+        return EncodedImage(
+            tiles=family.tiles(image, len(patches), len(features)),
+            patches=patches,
+            features=features,
+            deepstack=torch.stack([*deepstack]) if deepstack else features[None][:0],
+            ids=ids[:end].tolist(),
+            positions=family.positions(image.inputs)[..., :end],
+            slots=slots,
+            pictures=image.pictures,
+            size=image.size,
+        )
 
-    def _process(self, image: Image.Image) -> Any:
+    def _prepare(self, image: Image.Image, split: bool) -> Prepared:
         image = load_image(image)
         if min(image.size) * _MAX_ASPECT < max(image.size):
             long, short = min(max(image.size), 32 * _MAX_ASPECT), 32
             image = image.resize((long, short) if image.width > image.height else (short, long))
         prompt = self._template.prompt("", image=True)
-        return self._family.processor(
-            images=[self._family.fit(image)],
-            text=[prompt],
-            add_special_tokens=self._template.lacks_start(prompt),
-            return_tensors="pt",
-            **self._family.image_options,
-        )
+        start = self._template.lacks_start(prompt)
+        inputs = self._family.process(image, prompt, split, add_special_tokens=start)
+        return Prepared(inputs, image.size)
 
 
 def _images_at_once(device: torch.device) -> int:
