@@ -1,0 +1,105 @@
+"""The result for one answer."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from unghost._utils.errors import UnghostError
+from unghost.attribution.grids import resize
+from unghost.data.spans import find_span
+
+GROUNDED = 0.5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Phrase:
+    """Words of an answer that claim something visible."""
+
+    text: str
+    start: int
+    end: int
+    """`text` is `answer[start:end]`."""
+    claim: str
+    """What was looked for: "red bus" for the "red" of "The bus is red"."""
+    subject: str
+    """The thing alone: "bus"."""
+    grounding: float
+    """0..1: whether the model sees it in the image."""
+    grid: Tensor | None
+    """[h, w] in 0..1, over the whole image. Its peak is `grounding`. Some baselines have none."""
+    _size: tuple[int, int] = field(repr=False)
+
+    @property
+    def doubtful(self) -> bool:
+        return self.grounding < GROUNDED
+
+    @cached_property
+    def map(self) -> Tensor:
+        """[H, W], at the image's own size. Made on first use."""
+        if self.grid is None:
+            raise UnghostError("This method says whether, not where: for a map, use the default.")
+        return resize(self.grid, self._size)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("text", "start", "end", "claim", "grounding", "doubtful")
+        return {name: getattr(self, name) for name in names}
+
+    def __repr__(self) -> str:
+        return f"Phrase({self.text!r}, grounding={self.grounding:.2f})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ChatExplanation:
+    """An answer and its phrases. Tensors are float32 and on the CPU, wherever the model ran."""
+
+    image: Image.Image
+    """The photo as it was read: upright and RGB."""
+    question: str
+    answer: str
+    phrases: list[Phrase]
+    """In the order of the answer."""
+    given: bool
+    """Whether the answer is the user's, and not the model's own."""
+    cut_short: bool
+    """Whether the model's own answer stopped at `max_tokens`."""
+    model: str
+    method: str
+    split: bool
+
+    def phrase(self, words: str) -> Phrase:
+        """The phrase that is these words, or else the first that holds them or their plural."""
+        if not isinstance(words, str):
+            raise UnghostError(f"A phrase is text, such as 'dog', not {type(words).__name__}.")
+        spans = [(phrase, find_span(phrase.text, words)) for phrase in self.phrases]
+        holding = [(phrase, span) for phrase, span in spans if span]
+        if holding:
+            # "dog" means the "brown dog" before the "hot dog" or the "dog bed".
+            return max(holding, key=lambda found: _fit(*found, words))[0]
+        if find_span(self.answer, words):
+            raise UnghostError(
+                f"{words!r} was not judged, since it claims nothing visible here: to judge it "
+                f"anyway, pass phrases=[{words!r}]."
+            )
+        judged = ", ".join(repr(phrase.text) for phrase in self.phrases[:12]) or "none"
+        raise UnghostError(f"The answer does not say {words!r}. Its phrases are: {judged}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the maps, as JSON."""
+        names = ("model", "method", "split", "question", "answer", "given", "cut_short")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "width": self.image.width,
+            "height": self.image.height,
+            "phrases": [phrase.to_dict() for phrase in self.phrases],
+        }
+
+    def __repr__(self) -> str:
+        return f"ChatExplanation({self.answer!r}, {self.phrases})"
+
+
+def _fit(phrase: Phrase, span: tuple[int, int], words: str) -> tuple[bool, bool]:
+    whole = span == (0, len(phrase.text))
+    return whole, find_span(phrase.subject, words) == (0, len(phrase.subject))
