@@ -46,6 +46,7 @@ def test_a_mention_has_its_place_its_claim_and_its_subject():
         ("A train travels down the tracks.", "train; tracks"),
         ("The trash can is next to a sink.", "trash can; sink"),
         ("Some trash can be seen.", "trash"),
+        ("Key elements: two men, a racket and a key.", "men; racket; key"),
         ("A zorblax is next to a piñata.", "zorblax; piñata"),
         ('The sign reads "STOP".', 'sign; text "STOP"'),
     ],
