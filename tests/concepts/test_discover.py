@@ -266,7 +266,7 @@ def test_concepts_that_share_images_are_distractors_for_osp(found, tiny):
     assert [word for word, _ in removed] == ["dog"]
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2-vl", "qwen2.5-vl", "gemma3n"])
+@pytest.mark.parametrize("family", BUILDERS)
 def test_each_family_discovers_and_explains(family, tmp_path, monkeypatch):
     BUILDERS[family](tmp_path / "model")
     # Random weights say nothing readable, so every crop is taken for a positive.

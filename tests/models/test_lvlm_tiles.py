@@ -1,12 +1,13 @@
-"""A spot on an oblong photo changes the patches and the tokens whose cells lie on it."""
+"""On wide and tall photos, each patch and token lies where its tile says."""
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from support.tiny_lvlms import BUILDERS, make_local
+from support.tiny_lvlms import BUILDERS, make_local, make_transparent
 from unghost.models.lvlm import wrap_lvlm
 
 SPLITTING = ["smolvlm", "smolvlm2", "gemma3", "onevision", "internvl"]
@@ -16,9 +17,9 @@ CASES = [(kind, False) for kind in BUILDERS] + [(kind, True) for kind in SPLITTI
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     @cache
-    def build(kind):
+    def build(kind, change=make_local):
         model, processor = BUILDERS[kind](tmp_path_factory.mktemp("lvlm"))
-        return wrap_lvlm(make_local(model), processor)
+        return wrap_lvlm(change(model), processor)
 
     return build
 
@@ -76,6 +77,60 @@ def test_a_spot_changes_the_cells_that_lie_on_it(local, kind, split):
         assert len(checked) == cells
         if kind != "onevision":  # which has newline tokens, and drops the patches of its padding
             assert cells == len(plain.patches) + len(plain.features)
+
+
+def ramps(size):
+    """A photo whose red says how far right a pixel is, and whose green how far down."""
+    x, y = np.meshgrid(*((np.arange(side) + 0.5) / side for side in size))
+    return Image.fromarray((255 * np.dstack([x, y, np.ones_like(x)])).round().astype(np.uint8))
+
+
+def misplacement(encoded, tile, settings):
+    """How far from its cell's middle each patch of `ramps` was taken, in cells. Not of padding."""
+    mean, deviation = torch.tensor(settings.image_mean), torch.tensor(settings.image_std)
+    patches = encoded.patches[tile.patches]
+    colours = patches[..., :3] - patches[..., 3:4]
+    # Blue is 1 everywhere, which gives away the scale.
+    taken = (colours / colours[..., 2:] * (1 - mean[2]) / deviation[2] * deviation + mean)[..., :2]
+    corner, far = torch.tensor(tile.box).view(2, 2)
+    cell = (far - corner) / torch.tensor(tile.patches.shape[::-1])
+    places = torch.meshgrid(*map(torch.arange, tile.patches.shape[::-1]), indexing="xy")
+    middles = corner + (torch.stack(places, -1) + 0.5) * cell
+    # The photo's edge may be rounded to a pixel, so cells that touch padding are left out too.
+    margin = cell * torch.where(corner < 0, 0.65, 0.49)
+    inside = ((middles >= margin) & (middles <= 1 - margin)).all(-1)
+    return ((taken - middles) / cell)[inside].abs()
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("kind", [kind for kind in BUILDERS if kind != "gemma3n"])  # no ViT
+def test_every_patch_is_taken_from_its_cell(local, kind, split):
+    lvlm = local(kind, make_transparent)
+    for size in [(801, 530), (530, 790), (400, 290), (700, 660)]:
+        encoded = lvlm.encode(ramps(size), split=split)
+        for index, tile in enumerate(encoded.tiles):
+            errors = misplacement(encoded, tile, lvlm._family.processor.image_processor)
+            assert len(errors) >= tile.patches.numel() / 2
+            # OneVision's joined parts have gaps of a quarter of a cell, which no even grid has.
+            assert errors.max() < (0.25 if kind == "onevision" and index else 0.1), (size, index)
+
+
+@pytest.mark.parametrize(("kind", "split"), CASES)
+def test_every_token_is_made_of_the_patches_under_it(local, kind, split):
+    """A row or column of patches that are not numbers spoils the tokens on it, and no others."""
+    lvlm = local(kind)
+    for size in [(700, 530), (270, 800)] if split else [(168, 112), (112, 168)]:
+        encoded = lvlm.encode(Image.new("RGB", size), split=split)
+        grids = [(tile.patches, tile.tokens) for tile in encoded.tiles]
+        for patches, tokens in grids + [(patches.T, tokens.T) for patches, tokens in grids]:
+            for index, line in enumerate(patches):
+                spoilt = encoded.patches.index_fill(0, line, torch.nan)
+                found = lvlm._family.connect(encoded, spoilt).isnan().any(1).nonzero()[:, 0]
+                under = int((index + 0.5) / len(patches) * len(tokens))
+                reach = bool(len(patches) % len(tokens))  # OneVision has interpolated the grid
+                near = tokens[max(under - reach, 0) : under + reach + 1]
+                assert torch.isin(tokens[under], found).all()
+                assert torch.isin(found, near).all()
 
 
 @pytest.mark.parametrize("kind", SPLITTING)

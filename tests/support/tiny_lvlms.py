@@ -19,15 +19,16 @@ CORPUS = [
 ]
 
 
-def template(start, user, assistant, image, end):
+def template(start, user, assistant, image, end, text="part.text", opening=None):
     """A chat template: each turn is its role's header, its content and `end`."""
+    opening = opening or assistant.rstrip(" ")
     return (
         f"{{{{ {start!r} }}}}{{% for turn in messages %}}"
         f"{{{{ {user!r} if turn.role == 'user' else {assistant!r} }}}}"
         "{% for part in turn.content %}"
-        f"{{{{ {image!r} if part.type == 'image' else part.text }}}}"
+        f"{{{{ {image!r} if part.type == 'image' else {text} }}}}"
         f"{{% endfor %}}{{{{ {end!r} }}}}{{% endfor %}}"
-        f"{{% if add_generation_prompt %}}{{{{ {assistant.rstrip(' ')!r} }}}}{{% endif %}}"
+        f"{{% if add_generation_prompt %}}{{{{ {opening!r} }}}}{{% endif %}}"
     )
 
 
@@ -168,7 +169,10 @@ def qwen3(family, folder, **text):
 
 def onevision(folder):
     """As in the real one, a picture's last pixels are in no patch, and large grids are shrunk."""
-    tokenizer, chat = _chatml(["<image>", "<video>"])
+    tokenizer, _ = _chatml(["<image>", "<video>"])
+    # A header ends with a space and a text starts a line, except in the turn to be generated.
+    headers, opening = ("<|im_start|>user ", "<|im_start|>assistant "), "<|im_start|>assistant\n"
+    chat = template("", *headers, "<image>", "<|im_end|>", "'\\n' + part.text", opening)
     sides, limit = (34, 68, 102), {"vision_aspect_ratio": "anyres_max_4"}
     canvases = {"image_grid_pinpoints": [[height, width] for height in sides for width in sides]}
     config = transformers.LlavaOnevisionConfig(
@@ -185,7 +189,7 @@ def onevision(folder):
         transformers.LlavaOnevisionVideoProcessor(),
         num_image_tokens=16,
         vision_feature_select_strategy="full",
-        chat_template=chat("<image>\n"),
+        chat_template=chat,
         **limit,
     )
     return saved(folder, config, processor)
@@ -234,7 +238,7 @@ def gemma3(folder):
     processor = transformers.Gemma3Processor(
         transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32}),
         tokenizer,
-        chat_template=template("<bos>", *headers, "<boi>", "<end_of_turn>\n"),
+        chat_template=template("<bos>", *headers, "<boi>", "<end_of_turn>\n", "part.text | trim"),
         image_seq_length=4,
     )
     return _ending_turns(folder, *saved(folder, config, processor))
@@ -307,13 +311,30 @@ def make_local(model):
 
     Gemma-3n's small tower has none: its convolutions reach a few pixels beyond a cell.
     """
-    parts = vars(model.model)["_modules"]
-    tower = next(parts[key] for key in ("vision_model", "vision_tower", "visual") if key in parts)
     with torch.no_grad():
-        for name, weight in tower.named_parameters():
+        for name, weight in _tower(model).named_parameters():
             if "attn." in name or "attention." in name:
                 weight.zero_()
     return model
+
+
+def make_transparent(model):
+    """Make a ViT's patch its mean red, green and blue, then zeros, up to a scale and a shift.
+
+    The connector is left as it is.
+    """
+    with torch.no_grad():
+        for name, weight in _tower(model).named_parameters():
+            if "merger" not in name:
+                weight.fill_(weight.ndim == 1 and name.endswith("weight"))
+                if weight.ndim >= 4:  # the convolution that cuts the patches
+                    weight[range(3), range(3)] = 1 / weight[0, 0].numel()
+    return model
+
+
+def _tower(model):
+    parts = dict(model.model.named_children())
+    return next(parts[key] for key in ("vision_model", "vision_tower", "visual") if key in parts)
 
 
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
