@@ -167,7 +167,7 @@ def test_forced_answers_match_a_forward_pass_over_the_whole_reply(built, kind):
     assert answers[1].pieces[-3:] == ["", "", "猫"]
 
 
-@some("smolvlm", "smolvlm2", "qwen3-vl", "gemma3", "onevision", "internvl")
+@some(*(kind for kind in BUILDERS if kind not in ("llava", "gemma3n")))
 def test_split_images_generate_what_the_library_does(built, kind):
     it = built(kind)
     # Qwen's one picture must be large to show that it is left so. OneVision shrinks the first.
@@ -178,6 +178,24 @@ def test_split_images_generate_what_the_library_does(built, kind):
     for answer, image in zip(answers, images, strict=True):
         assert answer.tokens
         assert_generated(answer, it.model, it.processor, image, "What?", "", 3, split=True)
+
+
+@some("llava", "gemma3n")
+def test_a_family_that_cannot_split_sees_the_whole_photo(built, kind):
+    split, whole = (built(kind).lvlm.encode(photo(0, 700, 260), split=x) for x in (True, False))
+    assert torch.equal(split.features, whole.features)
+
+
+@some("smolvlm", "qwen3-vl", "gemma3", "onevision", "internvl")
+def test_split_images_of_unequal_length_share_a_batch(built, kind):
+    lvlm = built(kind).lvlm
+    images = [lvlm.encode(image, split=True) for image in (photo(0, 64, 64), photo(1, 520, 260))]
+    assert len(images[0].ids) != len(images[1].ids)
+    with lvlm._family.running():
+        together = DecoderBatch(lvlm._family, [KVCache()] * 2).see(images)
+        for image, row in zip(images, together, strict=True):
+            (alone,) = DecoderBatch(lvlm._family, [KVCache()]).see([image])
+            torch.testing.assert_close(row[: len(alone)], alone, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -385,12 +403,22 @@ def test_the_wrong_kind_of_model_or_processor_is_refused(built, model_folder):
     [
         ({"model_type": "internvl_chat"}, "InternVL3-1B-hf"),
         ({"model_type": "llava", "mm_vision_tower": "siglip"}, "llava-hf/"),
+        ({"model_type": "gemma3_text"}, "text only.*4B"),
     ],
 )
-def test_a_checkpoint_for_its_authors_code_names_the_conversion(config, remedy, tmp_path):
+def test_a_familys_unusable_checkpoint_names_one_to_use(config, remedy, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UnghostError, match=remedy):
         load_lvlm(tmp_path)
+
+
+def test_a_model_that_must_think_first_is_refused(built):
+    """Its reasoning would be taken for its answer, and a given answer for its reasoning."""
+    it = built("qwen3-vl")
+    processor = transformers.AutoProcessor.from_pretrained(it.folder)
+    processor.chat_template += "{% if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"
+    with pytest.raises(UnghostError, match="Instruct"):
+        wrap_lvlm(it.model, processor)
 
 
 def test_incomplete_or_pickled_weights_are_refused(built, tmp_path):

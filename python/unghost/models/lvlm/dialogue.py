@@ -35,9 +35,11 @@ class ChatTemplate:
         # Decoded on its own, a SentencePiece token loses its leading space.
         self._anchor = self._encode("a")
 
-        before, image, _ = self.prompt("QUESTION", image=True).partition(self._image)
+        before, image, after = self.prompt("QUESTION", image=True).partition(self._image)
         if not image or "QUESTION" in before:
             raise UnghostError(f"The chat template of {name} must put the image before the text.")
+        if after.rstrip().endswith("<think>"):
+            raise UnghostError(f"{name} reasons before every answer: use its Instruct version.")
         turns = [_message("user", "QUESTION"), _message("assistant", "REPLY")]
         before, _, after = self._render(turns).partition("REPLY")
         self._gap = " " if before.endswith(" ") else ""

@@ -35,6 +35,8 @@ def family_of(name: str, config: Mapping[str, Any]) -> type[Family]:
             f"{name} needs its authors' own code, which is never run: use the checkpoint whose "
             "name ends in -hf, such as OpenGVLab/InternVL3-1B-hf."
         )
+    if kind == "gemma3_text":
+        raise UnghostError(f"{name} reads text only: use a Gemma 3 of 4B or more, with its tower.")
     if "mm_vision_tower" in config and "vision_config" not in config:
         raise UnghostError(
             f"{name} is saved for LLaVA's own code: use its conversion for transformers, such as "
