@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from unghost.attribution.generation import trace_generation
     from unghost.attribution.segmentation import Segmentation
     from unghost.attribution.settings import OSP
+    from unghost.chat.explainer import ChatExplainer
+    from unghost.chat.explanation import ChatExplanation
     from unghost.runs.folder import Run, load_run
     from unghost.runs.job import run
 
 __all__ = [
     "OSP",
+    "ChatExplainer",
+    "ChatExplanation",
     "Comparison",
     "Explainer",
     "Explanation",
@@ -31,6 +35,8 @@ __all__ = [
 
 # Imported on first use, so that `unghost --help` does not wait for torch.
 _LAZY_NAMES = {
+    "ChatExplainer": "unghost.chat.explainer",
+    "ChatExplanation": "unghost.chat.explanation",
     "Comparison": "unghost.attribution.comparison",
     "Explainer": "unghost.attribution.explainer",
     "Explanation": "unghost.attribution.explanation",

@@ -133,7 +133,8 @@ class Dialogue:
         if not turns:
             return
         seen = [turn.prefix.cache if turn.prefix else KVCache() for turn in turns]
-        lengths = [self._fitting(len(s) + len(t)) for s, t in zip(seen, self._tokens, strict=True)]
+        pairs = zip(seen, self._tokens, strict=True)
+        lengths = [fitting(family, len(cache) + len(tokens)) for cache, tokens in pairs]
         with family.running():
             batch = DecoderBatch(family, seen)
             outputs = batch.read(self._tokens)
@@ -197,7 +198,7 @@ class Dialogue:
         """The part of the prefill that holds, the tokens to read after it, and the ending's."""
         turn, prefilled = self._turns[row], self._tokens[row]
         whole = self._template.tokens(turn, lead_in, ending)
-        self._fitting(len(self._caches[row]) - len(prefilled) + len(whole))
+        fitting(self._family, len(self._caches[row]) - len(prefilled) + len(whole))
         start = shared_length(whole, self._template.tokens(turn, lead_in))
         if start < len(whole) and self._template.decode([whole[start]]) == " ":
             start += 1  # the joining space is a token of its own, and says nothing of the ending
@@ -217,10 +218,11 @@ class Dialogue:
         ends = self._family.model.generation_config.eos_token_id
         return self._template.ends | set([ends] if isinstance(ends, int) else ends or [])
 
-    def _fitting(self, length: int) -> int:
-        window = self._family.decoder.config.max_position_embeddings
-        if length > window:
-            raise UnghostError(
-                f"This prompt has {length} tokens and the model reads {window}: shorten it."
-            )
-        return length
+
+def fitting(family: Family, length: int) -> int:
+    window = family.decoder.config.max_position_embeddings
+    if length > window:
+        raise UnghostError(
+            f"This prompt has {length} tokens and the model reads {window}: shorten it."
+        )
+    return length

@@ -15,6 +15,7 @@ from unghost.models.base import Model
 from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 from unghost.models.lvlm.dialogue import ChatTemplate, Dialogue, ImagePrefix, Question
 from unghost.models.lvlm.families import Family, Prepared
+from unghost.models.lvlm.inspection import Inspection
 from unghost.models.lvlm.tiles import EncodedImage
 from unghost.models.runtime import fast_linear_layers, plain_computation
 from unghost.models.state import has_values, hash_of, require_loaded
@@ -76,6 +77,10 @@ class LVLM(Model):
         with self._family.running(), fast_linear_layers(self.device):
             return self._see([encoded])[0]
 
+    def inspect(self, encoded: EncodedImage) -> Inspection:
+        """As `prefix`, with the inner states kept."""
+        return Inspection(self._family, self._template, encoded, self)
+
     def read(self, questions: Sequence[Question]) -> Dialogue:
         """Prefill one batch of chat turns."""
         prefixes = (question.prefix for question in questions if question.prefix is not None)
@@ -97,6 +102,10 @@ class LVLM(Model):
         if cap := getattr(self._family.decoder.config, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)
         return logits.to(residuals.device)
+
+    def unembedding(self, tokens: Sequence[int]) -> Tensor:
+        """The output head's direction for each token: float32 [tokens, width]."""
+        return self._model.get_output_embeddings().weight.detach()[list(tokens)].float()
 
     def token_text(self, token: int) -> str:
         """As it reads in running text, with any leading space; empty for a special token."""

@@ -1,0 +1,205 @@
+"""The entry point for a chat model's answers."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+
+from unghost._utils import checks
+from unghost._utils.errors import UnghostError
+from unghost.attribution.grids import min_max
+from unghost.chat.explanation import ChatExplanation, Phrase
+from unghost.chat.methods import DEFAULT_METHOD, METHODS
+from unghost.chat.phrases import Mention, mention_of, mentions
+from unghost.chat.sight import Sight, Statement, Verdict
+from unghost.data.images import ImageLike, load_image
+from unghost.data.spans import find_span
+from unghost.models.lvlm.dialogue import Question
+from unghost.models.lvlm.loading import load_lvlm, wrap_lvlm
+from unghost.models.lvlm.model import LVLM
+from unghost.models.runtime import not_finite, plain_computation
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_QUESTION = "Describe this image."
+MAX_TOKENS = 256
+
+
+class ChatExplainer:
+    """Shows whether, and where, a chat model sees what it says.
+
+    Make one with `from_pretrained` or `from_model`.
+    """
+
+    def __init__(self, adapter: LVLM) -> None:
+        if not isinstance(adapter, LVLM):
+            raise UnghostError(
+                "Make a ChatExplainer with from_pretrained(name) or from_model(model, processor)."
+            )
+        self.adapter = adapter
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        allow_pickle: bool = False,
+    ) -> "ChatExplainer":
+        """Load a model.
+
+        Args:
+            name: A Hugging Face name or a folder.
+            device: By default CUDA, else MPS, else the CPU.
+            dtype: float32, float16 or bfloat16. By default half precision on CUDA, else float32.
+            allow_pickle: Accept weights that are not safetensors.
+        """
+        return cls(load_lvlm(name, device=device, dtype=dtype, allow_pickle=allow_pickle))
+
+    @classmethod
+    def from_model(cls, model: Any, processor: Any) -> "ChatExplainer":
+        """Explain a model you have loaded, where it is. It is neither copied nor changed.
+
+        Args:
+            model: What `AutoModelForImageTextToText` gives.
+            processor: What `AutoProcessor` gives.
+        """
+        return cls(wrap_lvlm(model, processor))
+
+    def explain(
+        self,
+        image: ImageLike,
+        question: str = DEFAULT_QUESTION,
+        *,
+        answer: str | None = None,
+        phrases: str | Iterable[str] | None = None,
+        method: str = DEFAULT_METHOD,
+        max_tokens: int = MAX_TOKENS,
+        split: bool = False,
+    ) -> ChatExplanation:
+        """A grounding score and a map for each phrase of an answer.
+
+        Args:
+            image: A path, a PIL image, an array or a tensor.
+            question: What the model is asked.
+            answer: Explain this answer, and not the model's own.
+            phrases: Judge these words of the answer, and not those that unghost finds.
+            method: "probe", or a baseline: "ask", "probability", "lens" or "tam".
+            max_tokens: Where the model's own answer is cut off.
+            split: Show the model the photo in parts too, as its own processor would. It is slower.
+        """
+        checks.one_of(method, METHODS, "method")
+        checks.whole_number(max_tokens, "max_tokens")
+        wanted = None if phrases is None else _as_phrases(phrases)
+        _require_text(question, "question")
+        if answer is not None:
+            _require_text(answer, "answer")
+        view = self.view(image, split=split)
+        said, cut_short = view.answer(question, max_tokens) if answer is None else (answer, False)
+        found = mentions(said, question) if wanted is None else _named(said, wanted)
+        (judged,) = view.judge([Statement(question, said, found)], method)
+        return ChatExplanation(
+            image=view.image,
+            question=question,
+            answer=said,
+            phrases=judged,
+            given=answer is not None,
+            cut_short=cut_short,
+            model=self.adapter.name,
+            method=method,
+            split=split,
+        )
+
+    # The rest serves unghost's own jobs, and may change.
+
+    def view(self, image: ImageLike, *, split: bool = False) -> "View":
+        if not isinstance(split, bool):
+            raise UnghostError(f"split must be True or False, not {split!r}.")
+        photo, model = load_image(image), self.adapter
+        with plain_computation(model.device):
+            return View(photo, Sight(model, model.inspect(model.encode(photo, split=split))))
+
+    def __repr__(self) -> str:
+        return f"ChatExplainer({self.adapter.name!r}, device={str(self.adapter.device)!r})"
+
+
+class View:
+    """A photo that the model has read: any number of answers and methods share that pass."""
+
+    def __init__(self, image: Image.Image, sight: Sight) -> None:
+        self.image, self.sight = image, sight
+
+    def answer(self, question: str, max_tokens: int = MAX_TOKENS) -> tuple[str, bool]:
+        """The model's greedy answer, and whether it was cut short."""
+        return answers([self], question, max_tokens)[0]
+
+    def judge(self, statements: Sequence[Statement], method: str) -> list[list[Phrase]]:
+        model, judged = self.sight.model, [s for s in statements if s.mentions]
+        with plain_computation(model.device):
+            verdicts = iter(METHODS[method].judge(self.sight, judged) if judged else [])
+            return [
+                [self._phrase(s.answer, mention, next(verdicts)) for mention in s.mentions]
+                for s in statements
+            ]
+
+    def _phrase(self, answer: str, mention: Mention, verdict: Verdict) -> Phrase:
+        grid = None if verdict.grid is None else verdict.grid.to("cpu", torch.float32)
+        if not math.isfinite(verdict.grounding) or not (grid is None or grid.isfinite().all()):
+            raise not_finite(self.sight.model.name)
+        return Phrase(
+            text=answer[mention.start : mention.end],
+            start=mention.start,
+            end=mention.end,
+            claim=mention.claim,
+            subject=mention.subject,
+            grounding=verdict.grounding,
+            grid=None if grid is None else min_max(grid, -math.inf) * verdict.grounding,
+            _size=(self.image.height, self.image.width),
+        )
+
+
+def answers(views: Sequence[View], question: str, max_tokens: int) -> list[tuple[str, bool]]:
+    """`View.answer` for several photos of one model, which is far quicker than one by one."""
+    model = views[0].sight.model
+    with plain_computation(model.device):
+        dialogue = model.read([Question(view.sight.inspection.prefix, question) for view in views])
+        said = dialogue.generate(max_tokens)
+    return [(answer.text.strip(), len(answer.tokens) == max_tokens) for answer in said]
+
+
+def _named(answer: str, phrases: Sequence[str]) -> list[Mention]:
+    found = set()
+    for words in phrases:
+        at = answer.find(words)  # for scripts that have no spaces between words
+        span = find_span(answer, words) or (
+            at >= 0 and not words.isascii() and (at, at + len(words))
+        )
+        if not span:
+            raise UnghostError(
+                f"The answer {answer[:200]!r} does not say {words!r}: give an answer that does."
+            )
+        found.add(mention_of(answer, *span))
+    return sorted(found, key=lambda mention: (mention.start, mention.end))
+
+
+def _as_phrases(phrases: str | Iterable[str]) -> list[str]:
+    listed = (
+        list(phrases)
+        if isinstance(phrases, Iterable) and not isinstance(phrases, str)
+        else [phrases]
+    )
+    if not listed:
+        raise UnghostError("phrases is empty: name some words of the answer, or leave it out.")
+    for words in listed:
+        _require_text(words, "phrase")
+    return listed
+
+
+def _require_text(text: object, name: str) -> None:
+    if not isinstance(text, str):
+        raise UnghostError(f"The {name} must be text, not {type(text).__name__}.")
+    if not text.strip():
+        raise UnghostError(f"The {name} is empty: write one.")
