@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -91,27 +92,8 @@ class ChatExplainer:
             max_tokens: Where the model's own answer is cut off.
             split: Show the model the photo in parts too, as its own processor would. It is slower.
         """
-        checks.one_of(method, METHODS, "method")
-        checks.whole_number(max_tokens, "max_tokens")
-        wanted = None if phrases is None else _as_phrases(phrases)
-        _require_text(question, "question")
-        if answer is not None:
-            _require_text(answer, "answer")
-        view = self.view(image, split=split)
-        said, cut_short = view.answer(question, max_tokens) if answer is None else (answer, False)
-        found = mentions(said, question) if wanted is None else _named(said, wanted)
-        (judged,) = view.judge([Statement(question, said, found)], method)
-        return ChatExplanation(
-            image=view.image,
-            question=question,
-            answer=said,
-            phrases=judged,
-            given=answer is not None,
-            cut_short=cut_short,
-            model=self.adapter.name,
-            method=method,
-            split=split,
-        )
+        request = Request.checked(question, answer, phrases, method, max_tokens)
+        return self.view(image, split=split).explain(request)
 
     # The rest serves unghost's own jobs, and may change.
 
@@ -120,17 +102,69 @@ class ChatExplainer:
             raise UnghostError(f"split must be True or False, not {split!r}.")
         photo, model = load_image(image), self.adapter
         with plain_computation(model.device):
-            return View(photo, Sight(model, model.inspect(model.encode(photo, split=split))))
+            sight = Sight(model, model.inspect(model.encode(photo, split=split)))
+        return View(photo, sight, split)
 
     def __repr__(self) -> str:
         return f"ChatExplainer({self.adapter.name!r}, device={str(self.adapter.device)!r})"
 
 
+@dataclass(frozen=True)
+class Request:
+    """What `explain` is asked about a photo."""
+
+    question: str
+    answer: str | None
+    phrases: list[str] | None
+    method: str
+    max_tokens: int
+
+    @classmethod
+    def checked(
+        cls,
+        question: str,
+        answer: str | None,
+        phrases: str | Iterable[str] | None,
+        method: str,
+        max_tokens: int,
+    ) -> "Request":
+        """As far as it can be without a model."""
+        checks.one_of(method, METHODS, "method")
+        checks.whole_number(max_tokens, "max_tokens")
+        wanted = None if phrases is None else _as_phrases(phrases)
+        _require_text(question, "question")
+        if answer is not None:
+            _require_text(answer, "answer")
+            _named(answer, wanted or [])
+        return cls(question, answer, wanted, method, max_tokens)
+
+
 class View:
     """A photo that the model has read: any number of answers and methods share that pass."""
 
-    def __init__(self, image: Image.Image, sight: Sight) -> None:
-        self.image, self.sight = image, sight
+    def __init__(self, image: Image.Image, sight: Sight, split: bool = False) -> None:
+        self.image, self.sight, self.split = image, sight, split
+
+    def explain(self, request: Request, own: tuple[str, bool] | None = None) -> ChatExplanation:
+        """`own` is what `answer` gave for this request, if the caller has kept it."""
+        question, wanted = request.question, request.phrases
+        if request.answer is None:
+            said, cut_short = own or self.answer(question, request.max_tokens)
+        else:
+            said, cut_short = request.answer, False
+        found = mentions(said, question) if wanted is None else _named(said, wanted)
+        (judged,) = self.judge([Statement(question, said, found)], request.method)
+        return ChatExplanation(
+            image=self.image,
+            question=question,
+            answer=said,
+            phrases=judged,
+            given=request.answer is not None,
+            cut_short=cut_short,
+            model=self.sight.model.name,
+            method=request.method,
+            split=self.split,
+        )
 
     def answer(self, question: str, max_tokens: int = MAX_TOKENS) -> tuple[str, bool]:
         """The model's greedy answer, and whether it was cut short."""
