@@ -98,9 +98,8 @@ def library_image(model):
 
     def recording(*args, **named):
         output = original(*args, **named)
-        features = output.pooler_output
-        layers = [layer[0] for layer in getattr(output, "deepstack_features", [])]
-        seen["features"] = [features if torch.is_tensor(features) else features[0], *layers]
+        made = [output.pooler_output, *getattr(output, "deepstack_features", [])]
+        seen["features"] = [x if torch.is_tensor(x) else x[0] for x in made]  # or one per image
         return output
 
     with (
