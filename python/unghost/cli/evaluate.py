@@ -1,6 +1,7 @@
 """`unghost evaluate` and `unghost tune`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,12 +11,13 @@ from typer import Argument, Option
 from unghost._utils.claims import claim_file
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage, is_url
+from unghost.cli.chat_flags import CHAT_METHOD_HELP, ChatFlags
+from unghost.cli.concept_flags import only_given
 from unghost.cli.options import (
     METHOD_HELP,
     DatasetFlags,
     JsonFlag,
     MapFlags,
-    MethodsFlag,
     ModelFlags,
     PairFlags,
     RayFlags,
@@ -27,9 +29,28 @@ from unghost.data.accounts import account
 
 if TYPE_CHECKING:
     from unghost.attribution.presets import Options
-    from unghost.evaluation import Evaluation
+    from unghost.data.datasets import Dataset
+    from unghost.evaluation import ChatEvaluation, Evaluation
 
 DatasetArgument = Annotated[Path, Argument(help="A labelled dataset: a file or a folder.")]
+
+
+@dataclass
+class AskingFlags:
+    question: Annotated[
+        str | None, Option(help="With --chat: what to ask. By default, 'Describe this image.'")
+    ] = None
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="With --chat: where a caption is cut off (128).")
+    ] = None
+    split_photos: Annotated[
+        bool | None,
+        Option("--split-photos", help="With --chat: show each photo in parts too. It is slower."),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        names = {"question": self.question, "max_tokens": self.max_tokens}
+        return only_given(names | {"split": self.split_photos})
 
 
 @with_flag_groups
@@ -40,9 +61,17 @@ def evaluate(
     model: ModelFlags,
     maps: MapFlags,
     cluster: RayFlags,
-    method: MethodsFlag = None,
+    asking: AskingFlags,
+    chat: Annotated[
+        bool, Option("--chat", help="Measure a chat model's grounding. By default, SmolVLM-256M's.")
+    ] = False,
+    method: Annotated[
+        list[str] | None,
+        Option(help=f"{METHOD_HELP} With --chat, all, or {CHAT_METHOD_HELP} Repeat for more."),
+    ] = None,
     protocol: Annotated[
-        list[str] | None, Option(help="absent, other-object or nearest. By default, all.")
+        list[str] | None,
+        Option(help="absent, other-object or nearest; with --chat, forced or own. Default: all."),
     ] = None,
     control: Annotated[
         list[str] | None,
@@ -60,7 +89,18 @@ def evaluate(
     out: Annotated[str, Option(help="The folder or URL to write to.")] = "unghost-evaluation",
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure plain and OSP maps, presence and segment against a dataset's masks."""
+    """Measure plain and OSP maps, presence and segment, or a chat model, against a dataset."""
+    if chat:
+        others = {"control": control or None, "within": within, "cut": cut, **vars(maps)}
+        others |= {"faithfulness_steps": faithfulness_steps or None, "negatives": pairs.negatives}
+        others |= vars(cluster)
+        _refuse(others, "--chat has no use for {}: leave it out.")
+        arguments = pairs.arguments() | asking.arguments()
+        arguments |= {"methods": method or None, "protocols": protocol or None}
+        _evaluate_chat(ChatFlags(**vars(model)), layout.open(dataset), arguments, out, as_json)
+        return
+    _refuse(vars(asking), "{} is for a chat model: add --chat, or leave it out.")
+
     from unghost import evaluation
     from unghost.attribution.explainer import DeferredExplainer
 
@@ -163,9 +203,33 @@ def _evaluate_into(folder: str, work: Callable[[], "Evaluation"], as_json: bool)
     with claim(folder) as scratch:
         result = work()
         result.save(scratch)
+    _print(result, as_json)
+    note(f"Wrote the table, JSON, rows, maps and plots to {Storage(folder)}")
+
+
+def _evaluate_chat(
+    model: ChatFlags, dataset: "Dataset", arguments: dict[str, Any], out: str, as_json: bool
+) -> None:
+    from unghost.concepts.work import work_folder_for
+    from unghost.evaluation.chat import ChatJob
+    from unghost.evaluation.chat_result import claim
+
+    job, storage = ChatJob(dataset, **arguments), Storage(out)
+    with claim(out) as scratch:
+        result = job.run(model.load(), work_folder_for(storage))
+        result.save(scratch)
+    _print(result, as_json)
+    note(f"Wrote the table, JSON and rows to {storage}")
+
+
+def _print(result: "Evaluation | ChatEvaluation", as_json: bool) -> None:
     if as_json:
         print_json(result.to_dict())
     else:
         for line in result.table().splitlines():
             print_line(line)
-    note(f"Wrote the table, JSON, rows, maps and plots to {Storage(folder)}")
+
+
+def _refuse(flags: dict[str, Any], message: str) -> None:
+    if given := next(iter(only_given(flags)), None):
+        raise UnghostError(message.format("--" + given.replace("_", "-")))

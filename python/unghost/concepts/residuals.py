@@ -17,9 +17,8 @@ from unghost._utils import cluster
 from unghost._utils.loops import batched, progress
 from unghost.concepts import prompts
 from unghost.concepts.crops import Crop, Cropper, Original
-from unghost.concepts.work import Work, key
+from unghost.concepts.work import Work, author, key
 from unghost.models.base import portable
-from unghost.models.identity import Identity
 from unghost.models.lvlm import LVLM, Question
 
 _CAPTION_TOKENS = 40
@@ -59,7 +58,7 @@ class Asker:
     def __init__(self, model: LVLM, work: Work, batch_size: int, run: _Runner) -> None:
         self.model, self._work, self._batch_size, self._run = model, work, batch_size, run
         self.identity = model.identity()
-        self._author, self.check_model = _author(work, self.identity), model.guard()
+        self._author, self.check_model = author(work, self.identity), model.guard()
 
     def describe(self, originals: Sequence[Original], *, names: bool, captions: bool) -> None:
         """Have the model name what is in whole images, or caption them, or both."""
@@ -117,20 +116,6 @@ class Asker:
 
     def _unpack(self, data: bytes) -> Tensor:
         return torch.from_numpy(np.frombuffer(data, "<f4").reshape(-1, self.model.width).copy())
-
-
-def _author(work: Work, identity: Identity) -> str:
-    """What a model's answers are filed under: its identity as this work first saw it.
-
-    A probe's last digits differ between machines, so an identity cannot be a key itself.
-    """
-    listing, fingerprint = key("models", identity.fingerprint), identity.fingerprint
-    known = work[listing][0] if listing in work else []
-    same = (each for each in known if not Identity.read(fingerprint, each).difference(identity))
-    if (record := next(same, None)) is None:
-        record = identity.record()
-        work.put([(listing, [*known, record], b"")])
-    return key(fingerprint, record).hex()
 
 
 def _describe(

@@ -15,6 +15,7 @@ import xxhash
 from unghost._utils.cache import Store, default_folder
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, is_url, make_folder
+from unghost.models.identity import Identity
 
 FILE = "work-v1.sqlite"
 _COLUMNS = ("key", "facts", "data")
@@ -62,6 +63,20 @@ class Work:
             text = json.dumps(facts)
             rows += [(key, text, data), (key + _CHECKSUM, _checksum(key, text.encode(), data), b"")]
         self._store.put(rows)
+
+
+def author(work: Work, identity: Identity) -> str:
+    """What a model's answers are filed under: its identity as this work first saw it.
+
+    A probe's last digits differ between machines, so an identity cannot be a key itself.
+    """
+    listing, fingerprint = key("models", identity.fingerprint), identity.fingerprint
+    known = work[listing][0] if listing in work else []
+    same = (each for each in known if not Identity.read(fingerprint, each).difference(identity))
+    if (record := next(same, None)) is None:
+        record = identity.record()
+        work.put([(listing, [*known, record], b"")])
+    return key(fingerprint, record).hex()
 
 
 class _DamagedError(UnghostError):

@@ -51,7 +51,7 @@ class Lexicon:
         """What a name, singular or plural, usually means; and all else that it may mean."""
         meant: list[Sense] = []
         other: list[Sense] = []
-        for form in _singulars(name):
+        for form in singulars(name):
             (other if meant else meant).extend(self._meant.get(form, ()))
             other.extend(self._other.get(form, ()))
         return meant, other
@@ -127,7 +127,7 @@ def _closure(start: Iterable[Sense], step: Callable[[Sense], Iterable[Sense]]) -
     return frozenset(found)
 
 
-def _singulars(name: str) -> Iterator[str]:
+def singulars(name: str) -> Iterator[str]:
     yield (spelt := spelling(name))
     for plural, singular in (*_PLURALS, *_IRREGULAR.items()):
         if spelt.endswith(plural) and not spelt.endswith("ss"):

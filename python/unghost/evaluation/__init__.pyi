@@ -1,4 +1,6 @@
 from .arms import evaluate
+from .chat import evaluate_chat
+from .chat_result import ChatEvaluation
 from .ghosts import Leakage, LeakageStudy, leakage, leakage_study
 from .protocols import open_dataset
 from .result import Evaluation
@@ -6,6 +8,7 @@ from .sources import GhostSources, ghost_sources
 from .tuning import Tuning, ablate, tune
 
 __all__ = [
+    "ChatEvaluation",
     "Evaluation",
     "GhostSources",
     "Leakage",
@@ -13,6 +16,7 @@ __all__ = [
     "Tuning",
     "ablate",
     "evaluate",
+    "evaluate_chat",
     "ghost_sources",
     "leakage",
     "leakage_study",

@@ -56,6 +56,13 @@ class RankedMap:
         precisions = (count - firsts) / (len(ranked) - places[firsts])
         return float((precisions * np.diff(firsts, append=count)).sum() / count)
 
+    @property
+    def pixel_ap(self) -> float:
+        """Of the map against the mask. Unlike `average_precision`, no scale changes it."""
+        hits = len(self.inside) - self.inside.searchsorted(self.inside)
+        false_alarms = len(self.outside) - self.outside.searchsorted(self.inside)
+        return float((hits / (hits + false_alarms)).mean())
+
 
 def paired_auroc(positive: RankedMap, negative: RankedMap) -> float:
     """Scores [h_pos, h_neg] against labels [mask, 0]. Ties count half."""
@@ -125,12 +132,17 @@ def metrics(sums: np.ndarray) -> Metrics:
     return {name: 100 * value for name, value in result.items()}
 
 
-def weighted_auroc(positives: np.ndarray, negatives: np.ndarray, weights: np.ndarray) -> float:
-    """In percent, from one positive score, one negative score and one weight per pair."""
-    order = negatives.argsort()
-    rivals, below = negatives[order], np.concatenate([[0], weights[order].cumsum()])
+def weighted_auroc(
+    positives: np.ndarray,
+    negatives: np.ndarray,
+    weights: np.ndarray,
+    negative_weights: np.ndarray | None = None,
+) -> float:
+    """In percent, or NaN if a side has no weight. Scores that come in pairs share `weights`."""
+    order, theirs = negatives.argsort(), weights if negative_weights is None else negative_weights
+    rivals, below = negatives[order], np.concatenate([[0], theirs[order].cumsum()])
     ranks = below[rivals.searchsorted(positives)] + below[rivals.searchsorted(positives, "right")]
-    return float(100 * (weights * ranks).sum() / 2 / weights.sum() ** 2)
+    return float(percent((weights * ranks).sum() / 2, weights.sum() * theirs.sum()))
 
 
 def presence_metrics(counts: np.ndarray) -> Metrics:
@@ -138,24 +150,24 @@ def presence_metrics(counts: np.ndarray) -> Metrics:
     positives, found, absent, ghosts = np.moveaxis(counts, -1, 0)
     return {
         # With one kind of class missing it would be 0 or 100, whatever the model does.
-        "presence_precision": _percent(found, (found + ghosts) * (positives * absent > 0)),
-        "presence_recall": _percent(found, positives),
-        "absent_lit": _percent(ghosts, absent),
+        "presence_precision": percent(found, (found + ghosts) * (positives * absent > 0)),
+        "presence_recall": percent(found, positives),
+        "absent_lit": percent(ghosts, absent),
     }
 
 
 def class_ious(pixels: np.ndarray) -> np.ndarray:
     """From [..., classes, 3]: labelled pixels, predicted ones, and both. NaN without labels."""
     labelled, predicted, both = np.moveaxis(pixels, -1, 0)
-    return _percent(both, (labelled + predicted - both) * (labelled > 0))
+    return percent(both, (labelled + predicted - both) * (labelled > 0))
 
 
 def mean_iou(pixels: np.ndarray) -> np.ndarray:
     ious = class_ious(pixels)
-    return _percent(np.nansum(ious, -1), 100 * np.isfinite(ious).sum(-1))
+    return percent(np.nansum(ious, -1), 100 * np.isfinite(ious).sum(-1))
 
 
-def _percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return 100 * part / np.where(whole > 0, whole, np.nan)
 
 

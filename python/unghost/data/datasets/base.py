@@ -58,6 +58,8 @@ class Dataset(ABC):
     """The dataset's own dictionary for each class, if it has one."""
     descendants: Mapping[str, frozenset[str]] = MappingProxyType({})
     """For a class that is a parent, the classes whose pixels are its own too."""
+    supercategories: Mapping[str, str] = MappingProxyType({})
+    """For a class that has one, the group that it belongs to: "animal" for "cat"."""
     origin: Mapping[str, str | None] | None = None  # what `open_dataset` needs to open it again
 
     @abstractmethod

@@ -14,7 +14,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data.datasets.base import Dataset, Sample, Skipped, inside, is_background, look_up
 from unghost.data.datasets.masks import Instance, UprightImage
-from unghost.data.datasets.parents import descendants
+from unghost.data.datasets.parents import descendants, parent_key
 from unghost.data.datasets.places import ImageFolder, find_images
 from unghost.data.datasets.shapes import decode_mask
 from unghost.data.files import describe, warn
@@ -41,6 +41,7 @@ class Coco(Dataset):
         self.ids = tuple(self._instances.entries)
         self.skipped = tuple(self._instances.skipped)
         self.descendants = self._instances.descendants
+        self.supercategories = self._instances.supercategories
         self._images = image_folder(self._instances, images)
         self._instances.warn_if_mostly_empty()
 
@@ -135,11 +136,12 @@ class Instances:
         names = self._index_categories(categories)
         by_id = self._index_images(images, names)
         used = {names.get(_key(record.get("category_id"))) for record in annotations}
-        under = descendants(
+        parents = [
             (names[key], record.get("supercategory"))
             for record in categories
             if (key := _key(record.get("id"))) in names
-        )
+        ]
+        under = descendants(parents)
         # A parent that was never annotated only groups the classes, as in Roboflow's exports.
         self.classes = tuple(
             name
@@ -148,6 +150,9 @@ class Instances:
         )
         self._classes = frozenset(self.classes)
         self.descendants = {n: under[n] & self._classes for n in self.classes if n in under}
+        self.supercategories = {
+            name: group for name, p in parents if name in self._classes and (group := parent_key(p))
+        }
         self._federated = any(_NEGATIVES in record for record in images)
         # Image-info and caption files do not say what is there.
         self.labelled = self._federated or any("category_id" in record for record in annotations)

@@ -6,14 +6,18 @@ from collections.abc import Iterable
 from unghost.data.text import visible
 
 
+def parent_key(supercategory: object) -> str | None:
+    key = visible(supercategory).strip().casefold() if isinstance(supercategory, str) else "none"
+    return None if key in ("", "none") else key
+
+
 def descendants(categories: Iterable[tuple[str, object]]) -> dict[str, frozenset[str]]:
     """From each category's name and supercategory, the classes under each one that has any."""
     spellings: dict[str, set[str]] = defaultdict(set)
     above: dict[str, set[str | None]] = defaultdict(set)
     for name, parent in categories:
-        key = visible(parent).strip().casefold() if isinstance(parent, str) else "none"
         spellings[name.casefold()].add(name)
-        above[name.casefold()].add(None if key in ("", "none") else key)
+        above[name.casefold()].add(parent_key(parent))
     # Roboflow names the parent after the project, which is often named after one of its classes.
     # That class is then listed twice, once as its own child, and the others are its siblings.
     twice = {key for key, parents in above.items() if {key, None} <= parents}
