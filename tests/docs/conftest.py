@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 
-from support import tiny_diffusion
+from support import tiny_diffusion, tiny_lvlms
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes, write_scenes
 from support.tiny_datasets import CLASSES, write_coco
 from support.tiny_scorers import save_tiny_bert
 from support.tiny_wordnet import write_wordnet
 from unghost import concepts
+from unghost.chat import explainer as chat
 from unghost.models import hub
 from unghost.models.lvlm import loading
 
@@ -23,6 +24,7 @@ def _stock(model_folder, tmp_path_factory):
     # A folder wins over the hub, so a small model stands in for a name by lying at that path.
     shutil.copytree(model_folder, folder / "google/siglip-base-patch16-224")
     save_tiny_bert(folder / "FacebookAI/roberta-base")
+    tiny_lvlms.smolvlm(folder / "smolvlm")
     tiny_diffusion.BUILDERS["sd2"](folder / "sd2-base")
     tiny_diffusion.BUILDERS["sdxl"](folder / "stabilityai/stable-diffusion-xl-base-1.0")
 
@@ -59,6 +61,8 @@ def workplace(_stock, tmp_path, monkeypatch):
         ignore = shutil.ignore_patterns(*leave_out)
         shutil.copytree(_stock, tmp_path, ignore=ignore, dirs_exist_ok=True)
 
+    load = loading.load_lvlm  # grounding needs a model's real layers
+    monkeypatch.setattr(chat, "load_lvlm", lambda _, **options: load(_stock / "smolvlm", **options))
     monkeypatch.setattr(loading, "load_lvlm", load_chat_model)
     monkeypatch.setattr(hub, "hf_hub_download", download)
     monkeypatch.setenv("WNSEARCHDIR", str(_stock / "wordnet"))

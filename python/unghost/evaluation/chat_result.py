@@ -175,8 +175,7 @@ def _samples(rows: list[Record], method: str, weights: np.ndarray) -> dict[str, 
 
     def auroc(absent: np.ndarray) -> np.ndarray:
         real, invented = present & judged, absent & judged
-        sides = zip(weights[real].T, weights[invented].T, strict=True)
-        return np.array([weighted_auroc(scores[real], scores[invented], *each) for each in sides])
+        return weighted_auroc(scores[real], scores[invented], weights[real].T, weights[invented].T)
 
     return {
         "auroc": auroc(~present),

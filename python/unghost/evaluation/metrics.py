@@ -137,12 +137,13 @@ def weighted_auroc(
     negatives: np.ndarray,
     weights: np.ndarray,
     negative_weights: np.ndarray | None = None,
-) -> float:
-    """In percent, or NaN if a side has no weight. Scores that come in pairs share `weights`."""
+) -> np.ndarray:
+    """In percent, for weights [..., scores]; NaN if a side has none. Pairs share `weights`."""
     order, theirs = negatives.argsort(), weights if negative_weights is None else negative_weights
-    rivals, below = negatives[order], np.concatenate([[0], theirs[order].cumsum()])
-    ranks = below[rivals.searchsorted(positives)] + below[rivals.searchsorted(positives, "right")]
-    return float(percent((weights * ranks).sum() / 2, weights.sum() * theirs.sum()))
+    rivals, below = negatives[order], np.insert(theirs[..., order], 0, 0, -1).cumsum(-1)
+    under, up_to = rivals.searchsorted(positives), rivals.searchsorted(positives, "right")
+    wins = (weights * (below[..., under] + below[..., up_to])).sum(-1) / 2
+    return percent(wins, weights.sum(-1) * theirs.sum(-1))
 
 
 def presence_metrics(counts: np.ndarray) -> Metrics:
