@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
-from unghost import UnghostError, concepts
+from unghost import UnghostError, UnghostWarning, concepts
 from unghost.concepts import discovery
 from unghost.concepts.crops import Cropper, Original, grid
 from unghost.concepts.work import open_work
@@ -82,3 +82,21 @@ def test_images_without_regions_are_reported(scenes, monkeypatch):
     monkeypatch.setattr(discovery, "load_segmenter", lambda **_: Triangles(0))
     with pytest.raises(UnghostError, match="SAM found no region"):
         concepts.discover(scenes, ScriptedLVLM(), concepts=NAMES, crops="sam")
+
+
+def test_what_the_model_sees_in_sams_backgrounds_is_no_concept(scenes, monkeypatch):
+    class Fanciful(ScriptedLVLM):
+        """It sees a texture everywhere, and a dark background beside any object."""
+
+        def reply(self, shown, text):
+            if text.startswith("Identify"):
+                return f"texture, dark background, {super().reply(shown, text)}"
+            if "texture" in text or ("background" in text and shown):
+                return "Yes."
+            return super().reply(shown, text)
+
+    monkeypatch.setattr(discovery, "load_segmenter", lambda **_: Triangles())
+    with pytest.warns(UnghostWarning, match="2 of 5 concepts .* artificial background"):
+        made = concepts.discover(scenes, Fanciful(), crops="sam")
+    assert (set(made.names), set(made.missing)) == (set(NAMES), {"texture", "dark background"})
+    assert "texture" in concepts.discover(scenes, Fanciful()).names

@@ -27,6 +27,7 @@ _PixelBox = tuple[int, int, int, int]  # left, top, right, bottom
 _WINDOW, _STRIDE = 200 / 500, 0.8
 _WINDOWS, _REGIONS = 12, 6  # of an image, by default
 _MARGIN = 0.1
+_EMPTY, _EMPTY_SIZE = 3, (256, 256)
 _THUMBNAIL = (160, 160)
 
 
@@ -148,12 +149,30 @@ class Cropper:
         bits = zlib.decompress(base64.b64decode(region["mask"]))
         # Another background for each crop, so that none can become part of a concept.
         rng = np.random.default_rng([self._seed, zlib.crc32(bits), *region["box"]])
-        colour = rng.integers(64, 192, 3)
-        noise = colour + rng.integers(-32, 32, (16, 16, 3))
-        background = Image.fromarray(noise.astype(np.uint8)).resize(part.size)
+        colour, background = _background(rng, part.size)
         cut_out = Image.composite(part, background, Image.frombytes("1", part.size, bits))
         side = max(part.size)  # some processors crop the centre, and others squash
-        return ImageOps.pad(cut_out, (side, side), color=tuple(colour.tolist()))
+        return ImageOps.pad(cut_out, (side, side), color=colour)
+
+
+def _background(
+    rng: np.random.Generator, size: tuple[int, int]
+) -> tuple[tuple[int, ...], Image.Image]:
+    colour = rng.integers(64, 192, 3)
+    noise = colour + rng.integers(-32, 32, (16, 16, 3))
+    return tuple(colour.tolist()), Image.fromarray(noise.astype(np.uint8)).resize(size)
+
+
+def empty_backgrounds(seed: int) -> list[Crop]:
+    """What SAM's regions are cut out onto, with no region on it."""
+    rng = np.random.default_rng(seed)
+    return [whole("a background", _background(rng, _EMPTY_SIZE)[1]) for _ in range(_EMPTY)]
+
+
+def whole(name: str, picture: Image.Image) -> Crop:
+    """All of a picture that is none of the user's."""
+    original = Original(name, lambda: picture, digest(picture))
+    return Crop(original, (0, 0, *picture.size), original.digest)
 
 
 def grid(width: int, height: int, most: int) -> list[_PixelBox]:

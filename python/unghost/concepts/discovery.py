@@ -12,7 +12,7 @@ import torch
 
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.concepts.crops import Crop, Cropper, Original, shuffled, survey
+from unghost.concepts.crops import Crop, Cropper, Original, empty_backgrounds, shuffled, survey
 from unghost.concepts.decomposers import DECOMPOSERS, Decomposer
 from unghost.concepts.dictionary import ConceptDictionary, Stored
 from unghost.concepts.metrics import overlap
@@ -27,7 +27,7 @@ from unghost.concepts.pipelines import (
 )
 from unghost.concepts.prompts import DEFAULT_PROMPT, GUIDED
 from unghost.concepts.residuals import Asker, Guided, task_runner
-from unghost.concepts.words import grounded_words, vocabulary
+from unghost.concepts.words import grounded_words, is_backdrop, vocabulary
 from unghost.concepts.work import open_work
 from unghost.data.sources import Images, ImagesLike, Skipped, open_images
 from unghost.dictionary import as_words
@@ -193,9 +193,13 @@ def discover_variants(
             captions = any(each.pipeline == "cox-lmm" for each in variants)
             asker.describe(originals, names=first.concepts is None, captions=captions)
             members = _members(originals, first, asker)
+            artefacts: dict[str, str] = {}
+            if segmenter and first.concepts is None:
+                artefacts = _of_backgrounds(members, asker, cropper, first.seed)
             plans: dict[str, BagPlan] = {}
             if prompts:
-                crops, plans = plan_bags(originals, members, cropper, first.max_crops)
+                real = {name: own for name, own in members.items() if name not in artefacts}
+                crops, plans = plan_bags(originals, real, cropper, first.max_crops)
                 asker.question(_queries(crops, plans, prompts), cropper)
 
         results: list[ConceptDictionary | UnghostError] = []
@@ -204,6 +208,7 @@ def discover_variants(
             if settings.pipeline == "cgdl":
                 bags = (fill_bag(c, plan, settings.prompt, asker) for c, plan in plans.items())
                 fit = fit_cgdl(bags, decompose)
+                fit.missing |= artefacts
             else:
                 fit = fit_cox_lmm(
                     originals, list(members), asker, decompose, settings.max_crops, settings.atoms
@@ -239,6 +244,21 @@ def _members(
     ):
         return members
     raise UnghostError(f"{asker.model.name} named nothing in these images: give the concepts.")
+
+
+def _of_backgrounds(
+    names: Iterable[str], asker: Asker, cropper: Cropper, seed: int
+) -> dict[str, str]:
+    """The names that stand for what SAM's regions are put on, and so for nothing in the photos."""
+    # To the paper's prompts, a small model says yes to any name.
+    empty, queries = empty_backgrounds(seed), [(DEFAULT_PROMPT, name) for name in names]
+    asker.question(dict.fromkeys(empty, queries), cropper)
+    return {
+        name: "It is in the artificial background of SAM's regions: use grid crops."
+        for prompt, name in queries
+        if is_backdrop(name)
+        or 2 * sum(bool(asker.verdict(crop, (prompt, name))[0]) for crop in empty) > len(empty)
+    }
 
 
 def _queries(

@@ -27,6 +27,7 @@ _PLURAL_ENDINGS = (
     ("ves", "f"),
     ("ives", "ife"),
 )
+_BACKDROPS = {"background", "backgrounds", "backdrop", "backdrops"}
 _NOT_PLURALS = {"glasses", "shorts", "pants", "news", "woods"}
 
 
@@ -68,6 +69,11 @@ def named(answer: str, *, cut_short: bool = False) -> list[str]:
 def is_repeating(answer: str) -> bool:
     names = named(answer, cut_short=True)
     return len(names) - len(set(names)) >= 3
+
+
+def is_backdrop(name: str) -> bool:
+    """Beside any region, a model says yes to these, even if it does not on an empty picture."""
+    return not _BACKDROPS.isdisjoint(name.split())
 
 
 def vocabulary(per_image: Sequence[Collection[str]], most: int) -> dict[str, set[int]]:
