@@ -131,8 +131,8 @@ def test_a_gpu_gets_its_next_batch_before_the_last_is_read(start, tmp_path, monk
     events, make, result = [], worker.Worker.__init__, measures.Measurement.result
     encode = views.ViewEncoder.encode
 
-    def as_on_a_gpu(self, *arguments):
-        make(self, *arguments)
+    def as_on_a_gpu(self, *arguments, **named):
+        make(self, *arguments, **named)
         self._batches_ahead = 1
 
     monkeypatch.setattr(worker.Worker, "__init__", as_on_a_gpu)

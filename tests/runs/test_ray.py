@@ -7,7 +7,7 @@ import unghost
 from support.runs import results, start_doomed_actor
 from unghost import UnghostError
 from unghost._utils import cluster
-from unghost.runs import job, shards
+from unghost.runs import driver, shards
 
 
 def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
@@ -29,7 +29,7 @@ def test_a_run_that_loses_a_node_half_way_equals_an_unbroken_one(
             if marker.exists():
                 lose()
 
-        monkeypatch.setattr(job, "_start_worker", partial(start_doomed_actor, marker, 3))
+        monkeypatch.setattr(driver, "_start_worker", partial(start_doomed_actor, marker, 3))
         monkeypatch.setattr(shards, "commit", commit_then_lose_the_busy_node)
         assert run_cli(*command, "--out", "out", "--ray", ray_cluster.address).status == 0
     assert marker.exists()

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import unghost
 from unghost._utils.storage import Storage
-from unghost.runs import job
+from unghost.runs import driver
 
 _OF_THE_SHARDS = ("shards", "first_free", "skipped_checksum")
 
@@ -35,7 +35,7 @@ def start_doomed_actor(marker, shard, *arguments):
     """From this shard on, the second node's actor hangs in its task, and says so in `marker`."""
     import ray
 
-    worker, here = job._start_worker(*arguments), ray.get_runtime_context().get_node_id()
+    worker, here = driver._start_worker(*arguments), ray.get_runtime_context().get_node_id()
     (resources,) = [node["Resources"] for node in ray.nodes() if node["NodeID"] == here]
 
     def work(parcel):

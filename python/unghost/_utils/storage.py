@@ -220,13 +220,19 @@ class Storage:
 
     def read_record(self, name: str, format: str, version: int, what: str) -> dict[str, Any]:
         """A JSON file of ours, in this format and at most this version. `what` names it."""
+        return self.read_any_record(name, {format: version}, what)
+
+    def read_any_record(self, name: str, versions: dict[str, int], what: str) -> dict[str, Any]:
+        """In any of several formats. `versions` has the latest of each."""
         try:
             content = json.loads(self.read(name))
         except (json.JSONDecodeError, UnicodeDecodeError):
             content = None
-        if not isinstance(content, dict) or content.get("format") != format:
+        if not isinstance(content, dict) or content.get("format") not in list(versions):
             raise UnghostError(f"{self}/{name} is not {what}: restore it from a copy.")
-        if (found := content.get("format_version")) not in range(1, version + 1):
+        if (found := content.get("format_version")) not in range(
+            1, versions[content["format"]] + 1
+        ):
             raise UnghostError(f"{self} has format version {found}: upgrade unghost to read it.")
         return content
 

@@ -9,7 +9,7 @@ from unghost._utils.loops import progress
 from unghost._utils.storage import Storage
 from unghost.data.sources import Source
 from unghost.runs import files, manifest, shards, stamps
-from unghost.runs.folder import Run
+from unghost.runs.folder import Folder
 from unghost.runs.resume import Remainder
 from unghost.runs.stamps import Stamps
 
@@ -26,7 +26,7 @@ def complete(
     known: Stamps,
     check_lock: Callable[[], None],
     check_model: Callable[[], None],
-) -> Run:
+) -> None:
     changed = []
     if left.items:
         done = left.checksums | _store(
@@ -37,7 +37,7 @@ def complete(
         changed = [id for id in done if now.get(id) != done[id]]
     check_lock()
     known.save()
-    return _finish(storage, changed)
+    _finish(storage, changed)
 
 
 def _store(
@@ -69,9 +69,9 @@ def _store(
     return checksums
 
 
-def _finish(storage: Storage, changed: list[str]) -> Run:
+def _finish(storage: Storage, changed: list[str]) -> None:
     """`changed` are the images that are no longer as they were measured."""
-    current, skipped = manifest.read(storage), Run(storage).skipped
+    current, skipped = manifest.read(storage), Folder(storage).skipped
     files.require_own_skipped(storage, current)
     content = files.skipped_csv(skipped)
     current["shards"] = sorted({*current["shards"], *shards.finished(storage)})
@@ -84,9 +84,7 @@ def _finish(storage: Storage, changed: list[str]) -> Run:
             f"Images changed or went missing during the run ({len(changed):,}, first "
             f"{changed[0]!r}): repeat the command, which keeps the rest."
         )
-    result = Run(storage)
-    if (summary := result.summary)["remaining"]:
+    if (summary := Folder(storage).summary)["remaining"]:
         raise UnghostError(f"Shards of {storage} were deleted during the run: repeat the command.")
     if not summary["images"]:
         raise UnghostError(f"No image could be read. The first problem: {skipped[0].reason}")
-    return result

@@ -18,7 +18,7 @@ from unghost.data.sources import Item, Shuffled, decode
 from unghost.runs import manifest, shards
 from unghost.runs.shelf import Account, MapRow, Shelf
 
-_SHARDS_KEPT_OPEN = 4
+SHARDS_KEPT_OPEN = 4
 _SEEN_IN_VERSION_1 = 0.5
 
 
@@ -43,27 +43,24 @@ def load_run(folder: Location, *, image_root: Location | None = None) -> "Run":
     return Run(Storage(folder), image_root)
 
 
-class Run:
-    """The results of `unghost run`. Open one with `load_run`."""
+class Folder:
+    """What a run and an audit have in common."""
 
     def __init__(self, storage: Storage, image_root: Location | None = None) -> None:
         self._storage, self._manifest = storage, manifest.read(storage)
         self._shelf = Shelf(storage, self._manifest)
         self._root = os.path.expanduser(image_root or self._manifest["root"])
-        remember = lru_cache(_SHARDS_KEPT_OPEN)
-        self._ledger = remember(self._shelf.ledger)
-        columns = ["image", "prompt", *MapRow._fields]
-        self._map_index = remember(partial(self._shelf.rows, columns=columns))
+        self._ledger = lru_cache(SHARDS_KEPT_OPEN)(self._shelf.ledger)
         self._photos = Shuffled(self._root, self._members, at_once=False)
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """The format version, the model and its revision, the prompts and every setting."""
+        """The format version, the model and its revision, what was asked and every setting."""
         return deepcopy(self._manifest)
 
     @cached_property
     def dataset(self) -> "pa.dataset.Dataset":
-        """The rows, one for each image and prompt, in no memory until they are scanned."""
+        """The rows, in no memory until they are scanned."""
         import pyarrow.dataset
 
         for number in (numbers := self._whole.numbers):
@@ -77,11 +74,9 @@ class Run:
     def table(self) -> pa.Table:
         """All rows, in memory."""
         parts = list(map(self._shelf.rows, self._whole.numbers))
-        table = pa.concat_tables(parts or [self._shelf.schema.empty_table()])
-        if self._manifest["format_version"] == 1:
-            seen = pc.greater_equal(table["presence"], _SEEN_IN_VERSION_1)
-            table = table.append_column("seen", seen)
-            table = table.append_column("rival", pa.nulls(len(table), pa.string()))
+        return self._arranged(pa.concat_tables(parts or [self._shelf.schema.empty_table()]))
+
+    def _arranged(self, table: pa.Table) -> pa.Table:
         return table
 
     @property
@@ -101,34 +96,6 @@ class Run:
             "shards": len(numbers),
             "remaining": max(0, self._manifest["listed"] - len(shard_of) - len(bad)),
         }
-
-    def map(self, image: str, prompt: str) -> np.ndarray:
-        """Float32 [h, w] at the model's resolution, covering the whole image. No other is read."""
-        number = self._shard_of(image)
-        index = self._map_index(number)
-        found = pc.and_(pc.equal(index["image"], image), pc.equal(index["prompt"], prompt))
-        if not (rows := index.filter(found).to_pylist()):
-            raise UnghostError(f"{image!r} has no row for {prompt!r}: see the column `prompt`.")
-        if rows[0]["map"] is None:
-            raise UnghostError(
-                f"The map of {prompt!r} on {image!r} is not among the "
-                f"{self._manifest['keep_maps']} kept for each image: draw it with `explain`."
-            )
-        stored = self._shelf.map(number, MapRow.of(rows[0]))
-        return stored.astype(np.float32) * np.float32(rows[0]["map_scale"])
-
-    def label_map(self, image: str) -> LabelMap:
-        """Which prompt has each cell, at the model's resolution. The run needs `segment=True`."""
-        if not self._manifest["segment"]:
-            raise UnghostError(
-                "The run stored no label maps: repeat it with --segment, in another --out."
-            )
-        number = self._shard_of(image)
-        index = self._map_index(number)
-        prompts = index["prompt"].filter(pc.equal(index["image"], image)).to_pylist()
-        place = [entry.id for entry in self._ledger(number).entries].index(image)
-        labels = self._shelf.label_map(number, place)
-        return LabelMap(labels.astype(np.int64), prompts)
 
     def image(self, image: str) -> Image.Image:
         """The photo, upright and RGB, read again from where the run found it."""
@@ -170,4 +137,50 @@ class Run:
         return self._account
 
     def __repr__(self) -> str:
-        return f"Run({str(self._storage)!r}, {len(self._shelf.numbers)} shards)"
+        return f"{type(self).__name__}({str(self._storage)!r}, {len(self._shelf.numbers)} shards)"
+
+
+class Run(Folder):
+    """The results of `unghost run`: a row for each image and prompt. Open one with `load_run`."""
+
+    def __init__(self, storage: Storage, image_root: Location | None = None) -> None:
+        super().__init__(storage, image_root)
+        if manifest.is_audit(self._manifest):
+            raise UnghostError(f"{storage} holds an audit: open it with load_audit.")
+        columns = ["image", "prompt", *MapRow._fields]
+        self._map_index = lru_cache(SHARDS_KEPT_OPEN)(partial(self._shelf.rows, columns=columns))
+
+    def map(self, image: str, prompt: str) -> np.ndarray:
+        """Float32 [h, w] at the model's resolution, covering the whole image. No other is read."""
+        number = self._shard_of(image)
+        index = self._map_index(number)
+        found = pc.and_(pc.equal(index["image"], image), pc.equal(index["prompt"], prompt))
+        if not (rows := index.filter(found).to_pylist()):
+            raise UnghostError(f"{image!r} has no row for {prompt!r}: see the column `prompt`.")
+        if rows[0]["map"] is None:
+            raise UnghostError(
+                f"The map of {prompt!r} on {image!r} is not among the "
+                f"{self._manifest['keep_maps']} kept for each image: draw it with `explain`."
+            )
+        stored = self._shelf.map(number, MapRow.of(rows[0]))
+        return stored.astype(np.float32) * np.float32(rows[0]["map_scale"])
+
+    def label_map(self, image: str) -> LabelMap:
+        """Which prompt has each cell, at the model's resolution. The run needs `segment=True`."""
+        if not self._manifest["segment"]:
+            raise UnghostError(
+                "The run stored no label maps: repeat it with --segment, in another --out."
+            )
+        number = self._shard_of(image)
+        index = self._map_index(number)
+        prompts = index["prompt"].filter(pc.equal(index["image"], image)).to_pylist()
+        place = [entry.id for entry in self._ledger(number).entries].index(image)
+        labels = self._shelf.label_map(number, place)
+        return LabelMap(labels.astype(np.int64), prompts)
+
+    def _arranged(self, table: pa.Table) -> pa.Table:
+        if self._manifest["format_version"] == 1:
+            seen = pc.greater_equal(table["presence"], _SEEN_IN_VERSION_1)
+            table = table.append_column("seen", seen)
+            table = table.append_column("rival", pa.nulls(len(table), pa.string()))
+        return table

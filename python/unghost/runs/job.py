@@ -1,21 +1,14 @@
-"""A run from start to finish: what is asked, what is left, and the shards as they come."""
+"""A run: the job of measuring every prompt on every image."""
 
 import json
 import math
-import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
-from itertools import accumulate, groupby, islice
-from operator import itemgetter
 from typing import Unpack
 
-from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
-from unghost._utils.lock import exclusive
-from unghost._utils.loops import batched
 from unghost._utils.storage import Location, Storage
 from unghost.attribution import presence
 from unghost.attribution.competition import part_prompts
@@ -25,22 +18,17 @@ from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
 from unghost.data import labels
-from unghost.data.sources import Item, Reader, Source, open_source, readers
-from unghost.data.sources.items import is_compressed
+from unghost.data.sources import Source, open_source
 from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Truth
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
-from unghost.models.base import ImageModel, portable
-from unghost.runs import files, manifest, shards
-from unghost.runs.completion import complete
+from unghost.models.base import ImageModel
+from unghost.runs import manifest, shards
+from unghost.runs.driver import Job, Prepared, Schedule, count_or_none, describe_model, require_flag
 from unghost.runs.folder import Run
-from unghost.runs.matching import why_unreadable
 from unghost.runs.questions import Questions
-from unghost.runs.resume import Remainder
-from unghost.runs.stamps import Stamps
-from unghost.runs.worker import Orders, Task, Worker
+from unghost.runs.worker import Orders, Worker
 
-_MOST_BYTES_A_PARCEL = 2**28
 _MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD, _BYTES_A_ROW = 256, 2**27, 100
 
 
@@ -87,96 +75,55 @@ def run(
     """
     if not isinstance(explainer, Explainer):
         raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
-    for name, flag in {"segment": segment, "prune": prune}.items():
-        if not isinstance(flag, bool):
-            raise UnghostError(f"{name} must be True or False, not {flag!r}.")
+    require_flag(segment, "segment")
     segment = segment or within is not None
-    job = _Job(prune, keep_maps, segment, within, shard_size, batch_size, memory_mb, ray, workers)
+    keep_maps = count_or_none(keep_maps, "keep_maps", 0)
+    schedule = Schedule(prune, shard_size, ray, workers)
+    batch_size = count_or_none(batch_size, "batch_size")
+    memory_mb = count_or_none(memory_mb, "memory_mb")
     source = open_source(images, image_root=image_root, folder_labels=folder_labels)
-    return job.run(explainer, source, prompts, Storage(out), options)
+    storage, (shared, every) = Storage(out), _prompts(source, prompts)
+    parts: list[str] = []
+    if within is not None:
+        parts = _parts(source, shared, within)
+        shared = every = part_prompts(parts, labels.prompt_text(within))
+    truth = _truth(source, every, parts)
+    rows = len(shared) + max(len(item.prompts) for item in source.items)
+    memory = memory_mb and memory_mb * 2**20
+    orders = Orders(len(shared), rows, keep_maps, batch_size, memory, segment, parts, truth)
+    job = _PromptJob(explainer, options, every, within, orders)
+    schedule.carry_out(job, Questions(every, len(shared), truth), source, storage)
+    return Run(storage)
 
 
 @dataclass(frozen=True)
-class _Job:
-    prune: bool
-    keep_maps: int | None
-    segment: bool
+class _PromptJob(Job):
+    explainer: Explainer
+    options: Options
+    prompts: list[str]
     within: str | None
-    shard_size: int | None
-    batch_size: int | None
-    memory_mb: int | None
-    ray: bool | str
-    workers: int | None
+    orders: Orders
+    format = manifest.FORMAT
 
-    def __post_init__(self) -> None:
-        for name in ("keep_maps", "shard_size", "batch_size", "memory_mb"):
-            if (value := getattr(self, name)) is not None:
-                least = 0 if name == "keep_maps" else 1
-                object.__setattr__(self, name, checks.whole_number(value, name, least))
-        cluster.check(self.ray, self.workers)
+    def require_resumable(self, storage: Storage, stored: manifest.Manifest) -> None:
+        manifest.require_resumable(storage, stored, presence.DEFINITION, DEFINITIONS)
+        shared = self.prompts[: self.orders.shared]
+        manifest.require_same_prompts(storage, stored, shared, self.within)
 
-    def run(
-        self,
-        explainer: Explainer,
-        source: Source,
-        prompts: str | Iterable[str] | None,
-        storage: Storage,
-        options: Options,
-    ) -> Run:
-        shared, every = _prompts(source, prompts)
-        parts: list[str] = []
-        if self.within is not None:
-            parts = _parts(source, shared, self.within)
-            shared = every = part_prompts(parts, labels.prompt_text(self.within))
-        truth = _truth(source, every, parts)
-        # Before the lock, whose file would be the only change to the folder.
-        _resumable(storage, files.earlier_run(storage), shared, self.within)
-        with exclusive(storage) as check_lock:
-            earlier = files.earlier_run(storage)
-            stored, known = _resumable(storage, earlier, shared, self.within), Stamps(storage)
-            questions = Questions(every, len(shared), truth)
-            left = Remainder(storage, earlier or manifest.BLANK, source, questions, known)
-            if not self.prune:
-                left.require_no_loss()
-            # The first use of the model, which may load here: all else has been checked.
-            plan = self._plan(explainer, every, options)
-            stores = {"keep_maps": self.keep_maps, "segment": self.segment, "within": self.within}
-            asked = _describe(explainer.adapter, plan, len(shared)) | stores
-            check_model = explainer.adapter.guard()
-            if stored:
-                manifest.require_same(storage, stored, asked)
-            listing = {
-                "root": source.root,
-                "listed": len(source.items),
-                "unlisted": [vars(each) for each in source.skipped],
-                "classes": list(source.classes),
-                "texts": asked["texts"],
-                "skipped_checksum": None,
-            }
-            if stored:
-                listing["model"] = manifest.model_from_now_on(stored, asked)
-            left.reconcile((stored or asked) | listing, check_lock)
-            known.save()
+    def prepare(self, stored: manifest.Manifest | None) -> Prepared:
+        plan, orders = self._plan(), self.orders
+        model = self.explainer.adapter
+        stores = {"keep_maps": orders.keep_maps, "segment": orders.segment, "within": self.within}
+        asked = _describe(model, plan, orders.shared) | stores
+        if stored:
+            orders = replace(orders, schema=shards.SCHEMAS[stored["format_version"]])
+        worker = partial(Worker, plan=plan, orders=orders)
+        return Prepared(model, asked, worker, self._shard_size(plan), {"texts": asked["texts"]})
 
-            rows = len(shared) + max(len(item.prompts) for item in source.items)
-            memory = self.memory_mb and self.memory_mb * 2**20
-            orders = Orders(
-                len(shared),
-                rows,
-                self.keep_maps,
-                self.batch_size,
-                memory,
-                segment=self.segment,
-                parts=parts,
-                truth=truth,
-                schema=shards.SCHEMAS[stored["format_version"]] if stored else shards.SCHEMA,
-            )
-            make = partial(self._shards, explainer.adapter, plan, orders, source.root, left)
-            return complete(storage, source, left, make, known, check_lock, check_model)
-
-    def _plan(self, explainer: Explainer, prompts: list[str], options: Options) -> Plan:
-        settings = explainer.settings(options)
-        if not self.segment:
+    def _plan(self) -> Plan:
+        explainer, prompts = self.explainer, self.prompts
+        settings = explainer.settings(self.options)
+        if not self.orders.segment:
             return explainer.plan(prompts, settings)
         if settings.method != "densecam":
             raise UnghostError(
@@ -185,71 +132,11 @@ class _Job:
             )
         return explainer.embedding_plan(prompts, settings).competing()
 
-    def _shards(
-        self,
-        model: ImageModel,
-        plan: Plan,
-        orders: Orders,
-        root: str,
-        left: Remainder,
-        advance: Callable[[int], None],
-    ) -> Generator[shards.Shard]:
-        # One reader for all the tasks, which passes through a compressed tar once.
-        reads = readers(root, left.items)
-        groups = batched(left.items, self.shard_size or self._shard_size(plan, orders.most_rows))
-        if not self.ray:
-            tasks = map(Task, left.free_numbers(), groups)
-            yield from Worker(model, plan, orders).make_shards(tasks, reads, advance)
-            return
-        # Workers send each shard back, so a lost or orphaned one can never write to the folder.
-        sent: dict[int, tuple[Task, list[Reader]]] = {}
-        parcels = (
-            sent.setdefault(task.number, (task, list(islice(reads, len(task.items)))))
-            for task in map(Task, left.free_numbers(), _light(root, groups))
-        )
-        there = portable(model)
-        start = partial(_start_worker, there.load, plan, orders)
-        made = cluster.spread(
-            start, parcels, ray=self.ray, workers=self.workers, device=there.device, ordered=False
-        )
-        with closing(made):
-            for shard in made:
-                task, own_reads = sent.pop(shard.number)
-                bad = {each.item: each.reason for each in shard.ledger.skipped}
-                for item, read in zip(task.items, own_reads, strict=True):
-                    if item.id in bad and not why_unreadable(item, read):
-                        raise cluster.unreadable_there(item.id, bad[item.id])
-                yield shard
-                advance(len(task.items))
-
-    def _shard_size(self, plan: Plan, rows: int) -> int:
-        maps = rows if self.keep_maps is None else min(rows, self.keep_maps)
+    def _shard_size(self, plan: Plan) -> int:
+        rows, kept = self.orders.most_rows, self.orders.keep_maps
+        maps = rows if kept is None else min(rows, kept)
         per_image = rows * _BYTES_A_ROW + maps * math.prod(plan.layout.merged) * 2
         return max(1, min(_MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD // per_image))
-
-
-def _resumable(
-    storage: Storage, earlier: manifest.Manifest | None, prompts: list[str], within: str | None
-) -> manifest.Manifest | None:
-    """A run that has no shard has nothing to lose, so other settings may replace it."""
-    if not (earlier and shards.finished(storage)):
-        return None
-    manifest.require_resumable(storage, earlier, presence.DEFINITION, DEFINITIONS)
-    manifest.require_same_prompts(storage, earlier, prompts, within)
-    return earlier
-
-
-def _light(root: str, groups: Iterable[Sequence[Item]]) -> Iterator[Sequence[Item]]:
-    """A compressed tar's images travel with their task, so large ones go a few at a time."""
-    travels = cache(lambda file: is_compressed(os.path.join(root, file)))
-    for items in groups:
-        sizes = accumulate(i.span[1] if i.span and travels(i.file) else 0 for i in items)
-        numbered = zip((size // _MOST_BYTES_A_PARCEL for size in sizes), items, strict=True)
-        yield from ([item for _, item in some] for _, some in groupby(numbered, itemgetter(0)))
-
-
-def _start_worker(load: Callable[[], ImageModel], plan: Plan, orders: Orders) -> Worker:
-    return Worker(load(), plan, orders)
 
 
 def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
@@ -287,18 +174,11 @@ def _truth(source: Source, prompts: list[str], parts: list[str]) -> Truth:
 def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
     words = plan.settings.osp and plan.settings.osp.distractors
     removed = plan.projection.removed if plan.projection else []
-    identity = model.identity()
     return {
         "format": manifest.FORMAT,
         "format_version": manifest.FORMAT_VERSION,
         "unghost": version("unghost"),
-        "model": {
-            "name": model.name,
-            "revision": model.revision,
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "fingerprint": identity.fingerprint,
-            "behaviour": identity.record(),
-        },
+        "model": describe_model(model, model.revision, model.dtype),
         "settings": plan.describe(),
         "definition": DEFINITIONS[plan.settings.method],
         "prompts": plan.prompts[:shared],

@@ -12,11 +12,17 @@ from unghost.models.identity import Identity
 
 FILE = "_manifest.json"
 FORMAT, FORMAT_VERSION = "unghost-run", 2
+AUDIT_FORMAT, AUDIT_VERSION = "unghost-audit", 1
 _FIRST_PRESENCE = "standard-score-v1"  # that of the runs that name none
 Manifest = dict[str, Any]
-_KEYS = ("model", "settings", "prompts", "distractors", "vocabulary", "keep_maps", "root", "listed")
+_KEYS = ("model", "settings", "keep_maps", "root", "listed", "unlisted")
+_OWN_KEYS = {
+    FORMAT: ("prompts", "distractors", "vocabulary"),
+    AUDIT_FORMAT: ("definition", "phrase_rules", "questions", "shards", "first_free"),
+}
 # What stands for the manifest of a folder that has none yet.
 BLANK: Manifest = {
+    "format": FORMAT,
     "format_version": FORMAT_VERSION,
     "segment": False,
     "root": "",
@@ -26,11 +32,17 @@ BLANK: Manifest = {
 
 
 def read(storage: Storage) -> Manifest:
+    """That of a run or of an audit."""
     if not storage.exists(FILE):
-        raise UnghostError(f"{storage} has no {FILE}: give the folder that `unghost run` wrote.")
-    content = storage.read_record(FILE, FORMAT, FORMAT_VERSION, "a run's manifest")
-    if missing := [key for key in (*_KEYS, "unlisted") if key not in content]:
+        raise UnghostError(
+            f"{storage} has no {FILE}: give the folder that `unghost run` or `unghost audit` wrote."
+        )
+    versions = {FORMAT: FORMAT_VERSION, AUDIT_FORMAT: AUDIT_VERSION}
+    content = storage.read_any_record(FILE, versions, "a run's manifest")
+    if missing := [key for key in (*_KEYS, *_OWN_KEYS[content["format"]]) if key not in content]:
         raise UnghostError(f"{storage}/{FILE} lacks {missing[0]!r}: restore it from a copy.")
+    if is_audit(content):
+        return content
     daam = content["settings"]["method"] == "daam"
     content["settings"].setdefault("presence", None if daam else _FIRST_PRESENCE)
     content.setdefault("segment", False)
@@ -38,6 +50,14 @@ def read(storage: Storage) -> Manifest:
     content.setdefault("shards", [])
     content.setdefault("first_free", 0)
     return content
+
+
+def is_audit(manifest: Manifest) -> bool:
+    return bool(manifest["format"] == AUDIT_FORMAT)
+
+
+def kind(manifest: Manifest) -> str:
+    return "an audit" if is_audit(manifest) else "a run"
 
 
 def write(storage: Storage, manifest: Manifest) -> None:
@@ -55,10 +75,30 @@ def require_resumable(
     if settings["presence"] is not None:  # DAAM has none
         version = _changed("the format's version", stored["format_version"], FORMAT_VERSION)
         causes = [_changed("presence", settings["presence"], presence), version, *causes]
+    _require_same_version(storage, stored, causes)
+
+
+def require_same_audit(
+    storage: Storage, stored: Manifest, wanted: Manifest, definition: str | None
+) -> None:
+    """All but the model. `definition` is today's, of the method that the stored audit used."""
+    causes = [_changed("the method", stored["definition"], definition)]
+    if stored["phrase_rules"] != wanted["phrase_rules"]:
+        causes.append("the rules that find phrases differ")
+    _require_same_version(storage, stored, causes)
+    before, now = (
+        {"questions": each["questions"], **each["settings"], "keep_maps": each["keep_maps"]}
+        for each in (stored, wanted)
+    )
+    if changes := [change for key in now if (change := _changed(key, before.get(key), now[key]))]:
+        raise _other_settings(storage, stored, changes)
+
+
+def _require_same_version(storage: Storage, stored: Manifest, causes: list[str]) -> None:
     if cause := next(filter(None, causes), None):
         raise UnghostError(
-            f"{storage} holds a run by another version of unghost ({cause}), which can be read but "
-            "not resumed: choose another --out, or finish it with that version."
+            f"{storage} holds {kind(stored)} by another version of unghost ({cause}), which can be "
+            "read but not resumed: choose another --out, or finish it with that version."
         )
 
 
@@ -67,23 +107,23 @@ def require_same_prompts(
 ) -> None:
     """These need no model, and decide what the finished rows are compared with."""
     if change := _changed("within", stored["within"], within):
-        raise _other_settings(storage, [change])
+        raise _other_settings(storage, stored, [change])
     if odd := sorted(set(stored["prompts"]) ^ set(prompts)):
         state = "missing" if odd[0] in stored["prompts"] else "new"
-        raise _other_settings(storage, [f"the prompt {odd[0]!r} is {state}"])
+        raise _other_settings(storage, stored, [f"the prompt {odd[0]!r} is {state}"])
     if stored["prompts"] != prompts:
-        raise _other_settings(storage, ["the prompts are in another order"])
+        raise _other_settings(storage, stored, ["the prompts are in another order"])
 
 
 def require_same(storage: Storage, stored: Manifest, wanted: Manifest) -> None:
     if differences := list(_differences(stored, json.loads(json.dumps(wanted)))):
-        raise _other_settings(storage, differences)
+        raise _other_settings(storage, stored, differences)
 
 
-def _other_settings(storage: Storage, differences: list[str]) -> UnghostError:
+def _other_settings(storage: Storage, stored: Manifest, differences: list[str]) -> UnghostError:
     return UnghostError(
-        f"{storage} holds a run with other settings ({'; '.join(differences[:4])}): repeat its "
-        f"settings, which are in {FILE}, or choose another --out."
+        f"{storage} holds {kind(stored)} with other settings ({'; '.join(differences[:4])}): "
+        f"repeat its settings, which are in {FILE}, or choose another --out."
     )
 
 
@@ -103,6 +143,8 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
         keys = ("name", "dtype", "revision") if first.fingerprint != second.fingerprint else ()
         named = next(filter(None, (_changed(key, old[key], new[key]) for key in keys)), None)
         yield f"the model's {named}" if named else f"the model has {difference}"
+    if is_audit(stored):  # the rest needed no model, and has been compared
+        return
     before, now = _flat(stored["settings"]), _flat(wanted["settings"])
     for key in {**before, **now}:
         if change := _changed(key, before.get(key), now.get(key)):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from unghost._utils.errors import UnghostError
 from unghost.data.sources import Item, Reader, Source, decode, readers
-from unghost.runs.questions import Questions, own_prompts
+from unghost.runs.questions import Asking, own_prompts
 from unghost.runs.shards import ImageEntry, Ledger
 from unghost.runs.stamps import Stamps
 
 GONE, UNREADABLE = "no longer listed", "no longer readable"
-ASKED_OTHERWISE, NAMESAKE = "listed with other prompts", "another photo in another place"
+ASKED_OTHERWISE, NAMESAKE = "listed with other {}", "another photo in another place"
 
 
 class Work(NamedTuple):
@@ -29,7 +29,7 @@ class Matches:
         ledgers: Mapping[int, Ledger],
         earlier_root: str,
         source: Source,
-        questions: Questions,
+        questions: Asking,
         stamps: Stamps,
     ) -> None:
         self.work: dict[str, Work] = {}
@@ -78,7 +78,7 @@ class Matches:
         bad = unreadable(root, [item for item in self._source.items if item.id in ids])
         for _, _, entry in rest:
             if entry.checksum in waiting:
-                self.losses[ASKED_OTHERWISE].append(entry.id)
+                self.losses[ASKED_OTHERWISE.format(self._questions.noun)].append(entry.id)
             elif (item := self._listed.get(entry.id)) is None:
                 self.losses[GONE].append(entry.id)
             elif entry.id in bad:

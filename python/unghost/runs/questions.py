@@ -1,6 +1,7 @@
 """The rows that an image gets, and what its labels say of each."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -13,7 +14,30 @@ from unghost.data.truth import ABSENT, PRESENT, UNKNOWN, Truth
 from unghost.runs import manifest, shards
 
 
-class Questions:
+class Asking(ABC):
+    """What a job asks of each image, as far as resuming needs to know it."""
+
+    noun: str  # for what an image may have of its own
+
+    @abstractmethod
+    def asked(self, item: Item) -> str:
+        """A hash of the image's own texts, a dash, and a hash of its `label_columns`."""
+
+    def entry(self, item: Item, checksum: str) -> shards.ImageEntry:
+        return shards.ImageEntry(item.id, item.file, item.span, checksum, self.asked(item))
+
+    def label_columns(self, items: Iterable[Item]) -> dict[str, pa.Array]:
+        """The columns that follow from the input alone, and are rewritten with no model."""
+        return {}
+
+    def recover(self, ledger: shards.Ledger, rows: pa.Table) -> shards.Ledger:
+        """Work `asked` out for a shard of 0.1.0 from its rows."""
+        return ledger
+
+
+class Questions(Asking):
+    noun = "prompts"
+
     def __init__(self, prompts: Sequence[str], shared: int, truth: Truth) -> None:
         """The first `shared` prompts are for every image."""
         self._prompts, self._shared, self._truth = prompts, shared, truth
@@ -27,12 +51,11 @@ class Questions:
     def rows(self, item: Item) -> np.ndarray:
         return np.append(np.arange(self._shared), np.array(self.own_rows(item), int))
 
-    def labelled(self, items: Iterable[Item]) -> pa.Array:
+    def label_columns(self, items: Iterable[Item]) -> dict[str, pa.Array]:
         states = np.concatenate([self._truth.of(item, self.rows(item)) for item in items])
-        return pa.array(states == PRESENT, mask=states == UNKNOWN)
+        return {"labelled": pa.array(states == PRESENT, mask=states == UNKNOWN)}
 
     def asked(self, item: Item) -> str:
-        """A hash of the image's own prompts, a dash, and a hash of its column `labelled`."""
         key = (item.prompts, item.labels, item.checked, item.unknown)
         if key not in self._asked:
             own = [self._prompts[row] for row in self.own_rows(item)]
@@ -40,7 +63,6 @@ class Questions:
         return self._asked[key]
 
     def recover(self, ledger: shards.Ledger, rows: pa.Table) -> shards.Ledger:
-        """Work `asked` out for a shard of 0.1.0 from its rows."""
         states = pc.if_else(rows["labelled"], PRESENT, ABSENT).fill_null(UNKNOWN).to_numpy()
         entries, start = [], 0
         for entry, count in zip(ledger.entries, rows_per_image(ledger, rows), strict=True):

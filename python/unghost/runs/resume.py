@@ -22,8 +22,8 @@ from unghost.data.sources import Item, Skipped, Source
 from unghost.runs import manifest, shards
 from unghost.runs.files import REPORT_FILE, SKIPPED_FILE, require_own_rows, sweep
 from unghost.runs.matching import Matches, unreadable
-from unghost.runs.questions import Questions, rows_per_image
-from unghost.runs.shards import ImageEntry, Ledger
+from unghost.runs.questions import Asking, rows_per_image
+from unghost.runs.shards import Ledger
 from unghost.runs.shelf import DamageError, Shelf
 from unghost.runs.stamps import Stamps
 
@@ -38,7 +38,7 @@ class Remainder:
         storage: Storage,
         stored: manifest.Manifest,
         source: Source,
-        questions: Questions,
+        questions: Asking,
         stamps: Stamps,
     ) -> None:
         self._storage, self._questions, self._stamps = storage, questions, stamps
@@ -133,7 +133,7 @@ class Remainder:
         """The ledger as it should be, if it must change."""
         ledger = self._ledgers[number]
         entries = [
-            ImageEntry(i.id, i.file, i.span, self.checksums[i.id], self._questions.asked(i))
+            self._questions.entry(i, self.checksums[i.id])
             for _, i in sorted(self._heirs[number].items())
         ]
         # That an image was skipped no longer counts once it has rows, so that may stay.
@@ -190,7 +190,7 @@ class Remainder:
         owner = np.arange(len(items)).repeat(counts[list(places)])
         return {name: rows[name].combine_chunks() for name in rows.column_names} | {
             "image": pa.array([item.id for item in items], pa.string()).take(owner),
-            "labelled": self._questions.labelled(items),
+            **self._questions.label_columns(items),
         }
 
     def _warn_of_damage(self) -> None:

@@ -48,6 +48,21 @@ _FIRST_SCHEMA = pa.schema(
 )
 SCHEMA = pa.schema([*_FIRST_SCHEMA, ("seen", pa.bool_()), ("rival", pa.string())])
 SCHEMAS = {1: _FIRST_SCHEMA, 2: SCHEMA}  # by the manifest's format_version
+AUDIT_SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in ("image", "question", "answer", "phrase")),
+        ("grounding", pa.float32()),
+        ("doubtful", pa.bool_()),
+        *((name, pa.string()) for name in ("claim", "subject")),
+        *((name, pa.int32()) for name in ("start", "end")),
+        ("cut_short", pa.bool_()),
+        ("unjudged", pa.string()),
+        *((name, pa.int32()) for name in ("width", "height")),
+        *((name, pa.float32()) for name in ("peak_x", "peak_y")),
+        *((name, pa.int32()) for name in ("shard", "map", "map_width", "map_height")),
+        ("map_scale", pa.float32()),
+    ]
+)
 
 
 class ImageEntry(NamedTuple):
@@ -57,7 +72,7 @@ class ImageEntry(NamedTuple):
     file: str
     span: tuple[int, int] | None
     checksum: str  # of its bytes
-    asked: str  # see `Questions.asked`
+    asked: str  # see `Asking.asked`
 
 
 class ArrayEntry(NamedTuple):
@@ -168,7 +183,7 @@ def _rows_file(table: pa.Table, ledger: Ledger, crcs: bytes) -> bytes:
         "arrays": ledger.arrays,
     }
     text, rows = json.dumps(account, separators=(",", ":")).encode(), io.BytesIO()
-    repeating = ["image", "prompt", "shard", "map_scale", "rival"]
+    repeating = ["image", "prompt", "shard", "map_scale", "rival", "question", "answer"]
     with pq.ParquetWriter(
         rows, table.schema, compression="zstd", use_dictionary=repeating, write_page_checksum=True
     ) as writer:

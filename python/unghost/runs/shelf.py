@@ -12,7 +12,7 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Storage
 from unghost.data.datasets import Skipped
 from unghost.runs import shards
-from unghost.runs.manifest import Manifest
+from unghost.runs.manifest import Manifest, is_audit
 from unghost.runs.shards import LABEL_MAPS_FOLDER, MAPS_FOLDER, Footer, Ledger
 
 _HALF_ROUNDING = 1e-3
@@ -49,8 +49,9 @@ class Account(NamedTuple):
 
 class Shelf:
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
-        self._storage, self._segment = storage, manifest["segment"]
-        self.schema = shards.SCHEMAS[manifest["format_version"]]
+        self._storage, self._segment = storage, manifest.get("segment", False)
+        audit, version = is_audit(manifest), manifest["format_version"]
+        self.schema = shards.AUDIT_SCHEMA if audit else shards.SCHEMAS[version]
         self._present = frozenset(shards.finished(storage))
         self.numbers = sorted(self._present.union(manifest["shards"]))
         self._first_seen: dict[int, str] = {}
@@ -126,6 +127,10 @@ class Shelf:
 
     def map(self, number: int, row: MapRow) -> np.ndarray:
         return self._one(number, MAPS_FOLDER, row.map, row)
+
+    def padded_map(self, number: int, index: int) -> np.ndarray:
+        """An audit's, as large as the largest in its shard."""
+        return self._one(number, MAPS_FOLDER, index, None)
 
     def label_map(self, number: int, place: int) -> np.ndarray:
         return self._one(number, LABEL_MAPS_FOLDER, place, None)

@@ -19,7 +19,7 @@ from support.scripted_lvlm import NAMES, PAIRS, ScriptedLVLM, scene
 from unghost import concepts
 from unghost.cli.image_job import ImageJob
 from unghost.data.sources import open_images
-from unghost.runs import job
+from unghost.runs import driver
 
 IMAGES = 16
 
@@ -82,7 +82,7 @@ def test_a_run_and_its_resumption(pack, tiny, tmp_path, monkeypatch, compression
 
 
 def test_large_members_go_to_ray_a_few_at_a_time(pack, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "_MOST_BYTES_A_PARCEL", 40_000)  # 16 of 7 kB
+    monkeypatch.setattr(driver, "_MOST_BYTES_A_PARCEL", 40_000)  # 16 of 7 kB
     options = {"out": tmp_path / "out", "tiles": 1, "ray": NoCluster(monkeypatch).address}
     summary = unghost.run(
         tiny("transformers-siglip").explainer, pack()[0], "cat", **options
