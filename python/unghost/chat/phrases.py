@@ -39,7 +39,7 @@ def mentions(answer: str, question: str = "") -> list[Mention]:
     for i, clause in enumerate(clause for sentence in stated for clause in clauses(sentence)):
         if i == 0 and known and _lacks_subject(clause, question):
             clause = [
-                *chunks(next(sentences("they are" if known.plural else "it is")))[:2],
+                *chunks(next(sentences(f"{_pronoun(known)} be")))[:2],
                 *clause,
             ]
         claims, known = _claims(clause, known)
@@ -140,7 +140,11 @@ def _referent(pronoun: Word, known: Mention | None) -> Mention | None:
     if pronoun.lower in ("he", "she"):
         fits = known and not known.plural and _is_living(known)
         return known if fits else Mention(pronoun.start, pronoun.end, "person", "person", False)
-    return known if known and pronoun.lower == ("they" if known.plural else "it") else None
+    return known if known and pronoun.lower == _pronoun(known) else None
+
+
+def _pronoun(thing: Mention) -> str:
+    return "they" if thing.plural or thing.subject == "person" else "it"
 
 
 def _is_attribute(chunk: Chunk) -> bool:
@@ -226,6 +230,8 @@ def _thing(group: Chunk, after: Chunk) -> Mention | None:
     # "A baseball game" is seen, though "a game" is not.
     if not is_picture and not any(word.has("thing", "unknown") for word in kept[name:]):
         return None
+    if after.head.text == "'s":  # "a white chef's hat" does not say that the chef is white
+        kept, name = kept[name:], 0
     counted = group.determiner.has("many") or after.head.lower in ("are", "were")
     plural = head.has("plural") or (head.has("invariant") and counted)
     return Mention(kept[0].start, head.end, _spelt(kept), _spelt(kept[name:]), plural)
