@@ -134,7 +134,7 @@ def test_a_mistake_takes_one_line_and_status_2(explain, flags, message):
 def test_help_does_not_import_torch():
     script = (
         "import sys; from unghost.cli import main; "
-        "status = main(['--help']) + main(['explain', '--help']); "
+        "status = main(['--help']) + main(['explain', '--help']) + main(['chat', '--help']); "
         "sys.exit(status or 'torch' in sys.modules)"
     )
     done = subprocess.run(

@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from PIL import Image
 
 _STYLE: dict[Any, Any] = {
     # Users' text stays text: no TeX, and no $...$.
@@ -51,6 +52,13 @@ def finite(content: Any) -> Any:
 
 def base64_text(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+def data_url(image: Image.Image) -> str:
+    """In the page itself, so that the photo needs no file of its own."""
+    stream = io.BytesIO()
+    image.save(stream, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64_text(stream.getvalue())
 
 
 def _csp_hash(source: str) -> str:

@@ -12,6 +12,12 @@ def printable(text: str, longest: int | None = None) -> str:
     return text if longest is None or len(text) <= longest else text[: longest - 1] + "…"
 
 
+def printable_lines(text: str) -> str:
+    """As `printable`, with line breaks, and the joiners that Persian and emoji are spelt with."""
+    lines = re.sub("\r\n?", "\n", text).expandtabs(4)
+    return "".join(c if c.isprintable() or c in "\n\u200c\u200d" else " " for c in lines)
+
+
 def read_as(prompt: str, text: str, longest: int = 60) -> str:
     """What the model was given, if that is not the prompt. The end shows where it was cut."""
     if text == prompt:

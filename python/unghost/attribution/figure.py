@@ -12,6 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image
+from torch import Tensor
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
@@ -21,12 +22,13 @@ from unghost.attribution.methods import METHODS
 from unghost.data.images import shrunk
 
 MOST_ROWS = 12
-_COLOURS = colormaps["inferno"]
-_INK, _MUTED, _RULE = "#1a1a1a", "#5f6368", "#dadce0"
+COLOURS = colormaps["inferno"]
+INK, MUTED, RULE = "#1a1a1a", "#5f6368", "#dadce0"
 _SCALE_TITLES = {"minmax": "min-max", "calibrated": "calibrated", "raw": "raw"}
 # In inches.
 _PANEL, _GAP, _LEFT, _RIGHT, _TOP, _BOTTOM = 2.2, 0.06, 2.0, 1.9, 0.5, 0.6
 _LEAST_ROW_HEIGHT = 1.45
+_BAND = 2**20  # pixels
 
 
 def draw_png(columns: Sequence[Explanation], dpi: int = 150) -> bytes:
@@ -38,7 +40,17 @@ def overlay(photo: Image.Image, heat: np.ndarray) -> np.ndarray:
     """Heat in 0..1 over a dimmed grey photo, so that a dark map looks dark."""
     grey = np.asarray(photo.convert("L"), dtype=np.float32)[..., None] / 255
     opacity = 0.58 + 0.25 * heat[..., None]
-    return np.clip(opacity * _COLOURS(heat)[..., :3] + (1 - opacity) * grey, 0, 1)
+    return np.clip(opacity * COLOURS(heat)[..., :3] + (1 - opacity) * grey, 0, 1)
+
+
+def overlaid(photo: Image.Image, grid: Tensor) -> Image.Image:
+    """`overlay` for a grid in 0..1. A band at a time, since it takes 100 bytes a pixel."""
+    heat, picture = resize(grid, (photo.height, photo.width)).numpy(), Image.new("RGB", photo.size)
+    for top in range(0, photo.height, rows := max(_BAND // photo.width, 1)):
+        part = heat[top : top + rows]
+        band = overlay(photo.crop((0, top, photo.width, top + len(part))), part)
+        picture.paste(Image.fromarray((band * 255).round().astype(np.uint8)), (0, top))
+    return picture
 
 
 class _Sheet:
@@ -74,11 +86,11 @@ class _Sheet:
         for i, (title, subtitle) in enumerate(titles):
             x = _LEFT + i * (_PANEL + _GAP) + _PANEL / 2
             self._text(x, 0.17, title, ha="center", size=11, weight="bold")
-            self._text(x, 0.36, subtitle, ha="center", color=_MUTED)
+            self._text(x, 0.36, subtitle, ha="center", color=MUTED)
         if self._lists_removed:
             x = _LEFT + self._panels_width + 0.1
             self._text(x, 0.17, "Removed", size=11, weight="bold")
-            self._text(x, 0.36, "weight, distractor", color=_MUTED)
+            self._text(x, 0.36, "weight, distractor", color=MUTED)
 
     def _row(self, row: int, top: float) -> None:
         middle = top + self._row_height / 2
@@ -97,7 +109,7 @@ class _Sheet:
     def _label(self, row: int, middle: float) -> None:
         prompt = self._main.prompts[row]
         note = textwrap.wrap(read_as(prompt, self._main.texts[row], 36), 28)
-        self._text(0.14, middle, "\n".join(note), va="bottom", size=8, color=_MUTED)
+        self._text(0.14, middle, "\n".join(note), va="bottom", size=8, color=MUTED)
         lines = textwrap.wrap(printable(prompt), 16, max_lines=2 if note else 3, placeholder="…")
         above = middle - 0.14 * len(note)
         self._text(0.14, above, "\n".join(lines), va="bottom", size=12, weight="bold")
@@ -108,12 +120,12 @@ class _Sheet:
         said, _, preferred = why.partition("; ")
         self._text(0.14, middle + 0.15, said, weight="bold")
         score = f"presence {presence:.2f}"
-        self._text(0.14 + width, middle + 0.15, score, ha="right", color=_MUTED)
+        self._text(0.14 + width, middle + 0.15, score, ha="right", color=MUTED)
         lines = textwrap.wrap(preferred, 24, max_lines=2, placeholder="…")
         self._text(0.14, middle + 0.42, "\n".join(lines), va="top")
         bar = self._axes(0.14, middle + 0.28, width, 0.06)
-        bar.add_patch(Rectangle((0, 0), 1, 1, color=_RULE, linewidth=0))
-        bar.add_patch(Rectangle((0, 0), presence, 1, color=_INK, linewidth=0))
+        bar.add_patch(Rectangle((0, 0), 1, 1, color=RULE, linewidth=0))
+        bar.add_patch(Rectangle((0, 0), presence, 1, color=INK, linewidth=0))
         bar.set_axis_off()
 
     def _distractors(self, row: int, middle: float) -> None:
@@ -125,22 +137,22 @@ class _Sheet:
         x = _LEFT + self._panels_width + 0.1
         for i, (weight, word) in enumerate(lines or [("", "nothing")]):
             y = middle + (i - (max(len(lines), 1) - 1) / 2) * step
-            self._text(x, y, weight, size=8.5, color=_MUTED)
+            self._text(x, y, weight, size=8.5, color=MUTED)
             self._text(x + 0.45, y, printable(word, 19), size=8.5)
 
     def _footer(self) -> None:
         top = self._height - _BOTTOM + 0.1
         axes = self._axes(_LEFT + self._panels_width - _PANEL - _GAP, top, _PANEL, 0.1)
-        bar = self.figure.colorbar(ScalarMappable(self._norm, _COLOURS), axes, location="bottom")
+        bar = self.figure.colorbar(ScalarMappable(self._norm, COLOURS), axes, location="bottom")
         ticks = np.linspace(*axes.get_xlim(), 3).tolist()
         bar.set_ticks(ticks, labels=[f"{tick:.2g}" for tick in ticks])
-        axes.tick_params(labelsize=8, length=2, colors=_MUTED)
+        axes.tick_params(labelsize=8, length=2, colors=MUTED)
         axes.spines["outline"].set_visible(False)
         note = printable(self._main.model)[-50:]
         if len(self._rows) < len(self._main.prompts):
             which = "first" if self._main.scores is None else "most present"
             note += f"\nThe {len(self._rows)} {which} of {len(self._main.prompts)} prompts"
-        self._text(0.14, top + 0.12, note, size=8, color=_MUTED)
+        self._text(0.14, top + 0.12, note, size=8, color=MUTED)
 
     def _axes(self, left: float, top: float, width: float, height: float) -> Axes:
         bottom = self._height - top - height
@@ -148,7 +160,7 @@ class _Sheet:
         return self.figure.add_axes((left / w, bottom / h, width / w, height / h))
 
     def _text(self, x: float, y: float, text: str, **style: Any) -> None:
-        style = {"va": "center", "color": _INK} | style
+        style = {"va": "center", "color": INK} | style
         self.figure.text(x / self._width, 1 - y / self._height, text, **style)
 
 

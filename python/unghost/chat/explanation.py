@@ -1,17 +1,24 @@
 """The result for one answer."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
+from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError
+from unghost.attribution.array_files import write_npz
 from unghost.attribution.grids import resize
 from unghost.data.spans import find_span
 
+FORMAT, FORMAT_VERSION = "unghost-chat", 1
 GROUNDED = 0.5
+_NO_MAP = "This method says whether, not where: for a map, use the default."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +47,7 @@ class Phrase:
     def map(self) -> Tensor:
         """[H, W], at the image's own size. Made on first use."""
         if self.grid is None:
-            raise UnghostError("This method says whether, not where: for a map, use the default.")
+            raise UnghostError(_NO_MAP)
         return resize(self.grid, self._size)
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,15 +93,56 @@ class ChatExplanation:
         judged = ", ".join(repr(phrase.text) for phrase in self.phrases[:12]) or "none"
         raise UnghostError(f"The answer does not say {words!r}. Its phrases are: {judged}.")
 
+    def overlay(self, phrase: str | Phrase) -> Image.Image:
+        """The photo at its own size, in grey, under the map of a phrase or of its words."""
+        from unghost.attribution.figure import overlaid  # matplotlib is slow to import
+
+        found = phrase if isinstance(phrase, Phrase) else self.phrase(phrase)
+        if found not in self.phrases:
+            raise UnghostError(f"{found!r} is of another answer: give one of this one's phrases.")
+        if found.grid is None:
+            raise UnghostError(_NO_MAP)
+        return overlaid(self.image, found.grid)
+
     def to_dict(self) -> dict[str, Any]:
         """Everything but the maps, as JSON."""
         names = ("model", "method", "split", "question", "answer", "given", "cut_short")
         return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in names},
             "width": self.image.width,
             "height": self.image.height,
             "phrases": [phrase.to_dict() for phrase in self.phrases],
         }
+
+    def save(self, folder: str | os.PathLike[str], *, name: str = "chat") -> dict[str, Any]:
+        """Write a figure, an HTML page, any maps' grids, and JSON, which is returned.
+
+        `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
+        """
+        from unghost.chat.figure import draw_png
+        from unghost.chat.page import draw_html
+
+        figure, page = draw_png(self, dpi=150), draw_html(self, whole_page=True).encode()
+        files: Writers = {
+            "figure": (".png", lambda stream: stream.write(figure)),
+            "page": (".html", lambda stream: stream.write(page)),
+        }
+        if grids := [phrase.grid for phrase in self.phrases if phrase.grid is not None]:
+            arrays = {"grids": torch.stack(grids).numpy()}
+            files = {**files, "arrays": (".npz", lambda stream: write_npz(stream, arrays))}
+        return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
+
+    def _repr_html_(self) -> str:
+        from unghost.chat.page import draw_html
+
+        return draw_html(self)
+
+    def _repr_png_(self) -> bytes:
+        from unghost.chat.figure import draw_png
+
+        return draw_png(self, dpi=100)
 
     def __repr__(self) -> str:
         return f"ChatExplanation({self.answer!r}, {self.phrases})"

@@ -14,6 +14,7 @@ import typer
 
 import unghost
 from unghost.cli import (
+    chat,
     compare,
     concepts,
     dictionary,
@@ -36,6 +37,7 @@ app.command()(explain.demo)
 app.command()(explain.explain)
 app.command()(segment.segment)
 app.command()(compare.compare)
+app.command()(chat.chat)
 app.command()(run.run)
 app.command()(report.report)
 app.command()(evaluate.evaluate)
