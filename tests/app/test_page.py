@@ -14,7 +14,8 @@ from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from support.browser import chromium_page
-from unghost import OSP
+from support.tiny_lvlms import smolvlm
+from unghost import OSP, ChatExplainer
 from unghost.attribution.explanation import verdict
 
 PATIENCE = 60_000
@@ -29,8 +30,10 @@ USERS_VARIABLES = {
 @pytest.fixture(scope="module")
 def server(model_folder, tmp_path_factory):
     temp = tmp_path_factory.mktemp("temp")
+    chat_folder = tmp_path_factory.mktemp("chat")  # empty until the chat tab's test
+    models = ["--model", model_folder, "--chat-model", chat_folder]
     with subprocess.Popen(
-        [sys.executable, "-m", "unghost", "app", "--model", model_folder, "--port", "0"],
+        [sys.executable, "-m", "unghost", "app", *models, "--port", "0"],
         env=os.environ | USERS_VARIABLES | {"TMPDIR": str(temp)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -41,7 +44,7 @@ def server(model_folder, tmp_path_factory):
             assert url.startswith("http://127.0.0.1:"), url or process.stderr.read()
             (uploads,) = temp.glob("unghost-app-*")
             with chromium_page() as page:
-                yield SimpleNamespace(url=url, uploads=uploads, page=page)
+                yield SimpleNamespace(url=url, uploads=uploads, page=page, chat_folder=chat_folder)
                 process.terminate()  # with the tab still open
                 errors = process.communicate(timeout=60)[1]
         finally:
@@ -138,6 +141,41 @@ def test_uploads_are_read_by_load_image_and_deleted(page, server, tmp_path):
     expect(page.locator("#upload-problem")).to_be_hidden()
     expect(page.locator(".ug-panel img").first).to_have_js_property("naturalWidth", 2)
     assert [p for p in server.uploads.rglob("*") if p.is_file() and p.stat().st_size] == []
+
+
+def test_the_chat_tab(page, server, tmp_path):
+    page.get_by_role("tab", name="Chat").click()
+    results, ask = page.locator("#chat-results"), page.get_by_role("button", name="Ask", exact=True)
+    expect(page.locator("#chat-photo")).to_contain_text("astronaut")
+    ask.click()
+    expect(results.locator(".ug-error")).to_contain_text("config.json")
+
+    explainer = ChatExplainer.from_model(*smolvlm(server.chat_folder))
+    Image.fromarray(skimage.data.astronaut()[:40, :60]).save(photo := tmp_path / "corner.png")
+    page.locator("#chat-upload input[type=file]").set_input_files(photo)
+    expect(results).to_contain_text("Press Ask")
+    assert [p for p in server.uploads.rglob("*") if p.is_file() and p.stat().st_size] == []
+    page.get_by_text("Chat settings").click()
+    page.get_by_label("number input for max_tokens").fill("3")
+    ask.click()
+    expect(results.locator(".ugc-note").first).to_contain_text("cut short")
+
+    question, answer = "<i>Who</i> ${1+1} {{a}} `?", "A dog, a <b>red cat</b> and $x$."
+    page.get_by_role("textbox", name="Given answer").fill(answer)
+    page.get_by_role("textbox", name="Question").fill(question)
+    page.get_by_role("textbox", name="Question").press("Enter")
+    expect(results.locator(".ugc-question")).to_have_text(question)
+    expect(results.locator(".ugc-answer")).to_contain_text("<b>red cat")
+    phrases = explainer.explain(photo, question, answer=answer).phrases
+    assert len(phrases) >= 2
+    expect(results.locator("mark")).to_have_text([p.text for p in phrases if p.doubtful])
+    for phrase in phrases:
+        results.locator(".ugc-answer").get_by_text(phrase.text, exact=True).click()
+        shown = results.locator(".ugc-chosen:visible")
+        expect(shown).to_contain_text(phrase.claim)
+        assert float(shown.inner_text().split()[-1]) == pytest.approx(phrase.grounding, abs=0.011)
+        expect(shown.locator("img")).to_have_js_property("naturalWidth", 60)
+    page.get_by_role("tab", name="Prompts").click()
 
 
 def test_no_event_can_be_lost_in_gradios_queue(page):

@@ -1,1 +1,1 @@
-"""`unghost app`: a local page that compares methods, with and without OSP."""
+"""`unghost app`: a local page to try prompts and to question a chat model."""

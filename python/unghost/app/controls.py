@@ -26,8 +26,8 @@ class Controls:
             raise UnghostError("There are no prompts: type what to look for, such as cat.")
         if not self.methods:
             raise UnghostError("There are no methods: tick at least one.")
-        _check_limits(self.prompts, "prompts", MOST_PROMPTS)
-        _check_limits(self.distractors, "distractors", MOST_DISTRACTORS)
+        check_limits(self.prompts, "prompts", MOST_PROMPTS)
+        check_limits(self.distractors, "distractors", MOST_DISTRACTORS)
 
     @property
     def osp(self) -> OSP:
@@ -39,11 +39,11 @@ def entries(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
 
 
-def _check_limits(listed: tuple[str, ...], what: str, most: int) -> None:
+def check_limits(listed: tuple[str, ...], what: str, most: int, command: str = "explain") -> None:
     if len(listed) > most:
         raise UnghostError(
             f"There are {len(listed):,} {what}, and the page takes {most:,}: "
-            "remove some, or use unghost explain."
+            f"remove some, or use unghost {command}."
         )
     if (longest := max(map(len, listed), default=0)) > LONGEST_ENTRY:
         raise UnghostError(

@@ -1,28 +1,24 @@
 """The page's controls. Messages go through `markup`: a toast would read them as HTML."""
 
-import asyncio
-import tempfile
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-import skimage.data
 
 from unghost._utils.errors import UnghostError
 from unghost.app import markup
+from unghost.app.chat_bench import ChatBench
+from unghost.app.chat_tab import chat_tab
 from unghost.app.controls import MOST_PROMPTS, Controls, entries
+from unghost.app.parts import EVENT, NO_PHOTO, PhotoPicker, in_order
 from unghost.app.workbench import Photo, Workbench
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import DEFAULT_ATOMS
-from unghost.data.files import describe
 
 _EXAMPLE_PROMPTS = "helmet\nspace shuttle\ndog"
 _FIRST_METHODS = ("densecam", "legrad", "daam")
 _SET_OPACITY = "(value) => { document.body.style.setProperty('--ug-opacity', value); }"
-# No queue: Gradio's loses the answer to an event that joins just as the last one's stream closes.
-_EVENT: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "queue": False}
 _SCALE_HELP = {
     "calibrated": "calibrated stays dark for what is absent.",
     "minmax": "minmax stretches each map to full brightness.",
@@ -47,49 +43,39 @@ def look() -> dict[str, Any]:
     return {"theme": theme, "css": Path(__file__).with_name("style.css").read_text("utf-8")}
 
 
-def build_page(bench: Workbench) -> gr.Blocks:
-    actions = _Actions(bench)
+def build_page(bench: Workbench, chat: ChatBench) -> gr.Blocks:
     with gr.Blocks(title="unghost", analytics_enabled=False, fill_width=True) as page:
-        photo = gr.State()
-        gr.HTML(markup.header(bench.model), elem_id="header")
-        with gr.Row():
-            with gr.Column(scale=0, min_width=340, elem_id="controls"):
-                card = gr.HTML(elem_id="photo")
-                # gr.Image would open the file itself, and refuse or convert it by its own rules.
-                upload = gr.File(show_label=False, height=52, elem_id="upload")
-                problem = gr.HTML(visible=False, elem_id="upload-problem")
-                example = gr.Button("Use the example photo", size="sm")
-                choices, opacity = _choices(bench)
-            with gr.Column(min_width=340):
-                words = _words()
-                results = gr.HTML(elem_id="results", min_height=200)
-
-        compare = _EVENT | {
-            "fn": _in_order(actions.compare),
-            "inputs": [photo, *words, *choices],
-            "outputs": results,
-            "show_progress": "minimal",
-            "preprocess": False,  # a half-typed number gets our message, not Gradio's traceback
-            "trigger_mode": "always_last",
-        }
-        shown = [photo, card, problem]
-        gr.on([page.load, example.click], actions.example, None, shown, **_EVENT).then(**compare)
-        upload.upload(actions.upload, upload, [*shown, upload], **_EVENT).then(**compare)
-        typed = [event for box in words for event in (box.submit, box.blur)]
-        gr.on([*typed, *(choice.change for choice in choices)], **compare)
-        opacity.change(None, opacity, js=_SET_OPACITY, **_EVENT)
+        gr.HTML(markup.header(), elem_id="header")
+        with gr.Tab("Prompts"):
+            _prompts_tab(page, bench)
+        with gr.Tab("Chat"):
+            chat_tab(page, chat)
     return page
 
 
-def _in_order(action: Callable[..., str]) -> Callable[..., Awaitable[str]]:
-    """First come, first served, so that an old answer does not replace a newer one."""
-    turn = asyncio.Lock()
+def _prompts_tab(page: gr.Blocks, bench: Workbench) -> None:
+    gr.HTML(markup.about("Where does the model see it, and is it there at all?", bench.model))
+    with gr.Row():
+        with gr.Column(scale=0, min_width=340, elem_id="controls"):
+            picker = PhotoPicker(page, bench.open)
+            choices, opacity = _choices(bench)
+        with gr.Column(min_width=340):
+            words = _words()
+            results = gr.HTML(elem_id="results", min_height=200)
 
-    async def act(*inputs: Any) -> str:
-        async with turn:
-            return await asyncio.to_thread(action, *inputs)
-
-    return act
+    compare = EVENT | {
+        "fn": in_order(partial(_compare, bench)),
+        "inputs": [picker.photo, *words, *choices],
+        "outputs": results,
+        "show_progress": "minimal",
+        "preprocess": False,  # a half-typed number gets our message, not Gradio's traceback
+        "trigger_mode": "always_last",
+    }
+    for picked in picker.events:
+        picked.then(**compare)
+    typed = [event for box in words for event in (box.submit, box.blur)]
+    gr.on([*typed, *(choice.change for choice in choices)], **compare)
+    opacity.change(None, opacity, js=_SET_OPACITY, **EVENT)
 
 
 def _words() -> list[gr.Textbox]:
@@ -136,60 +122,32 @@ def _choices(bench: Workbench) -> tuple[list[Any], gr.Slider]:
             info="Distractors this similar to the prompt stay in.",
             interactive=False,
         )
-    automatic.change(lambda on: gr.update(interactive=not on), automatic, cosine, **_EVENT)
+    automatic.change(lambda on: gr.update(interactive=not on), automatic, cosine, **EVENT)
     return [methods, scale, atoms, automatic, cosine], opacity
 
 
-class _Actions:
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-
-    def example(self) -> tuple[Any, ...]:
-        return _showing(self._bench.open(skimage.data.astronaut()), "astronaut")
-
-    def upload(self, uploaded: str) -> tuple[Any, ...]:
-        """Read the file and delete it. A bad one leaves the last photo in place."""
-        name = Path(uploaded).name
-        with tempfile.TemporaryDirectory(dir=Path(uploaded).parent) as folder:
-            # Moved at once, since another tab's upload of the same file gets the same path.
-            path = Path(uploaded).replace(Path(folder, name))
-
-            def named(message: str) -> str:
-                return message.replace(describe(path), describe(name))
-
-            try:
-                photo = self._bench.open(path)
-            except UnghostError as error:
-                problem = markup.messages([named(str(error))], "error")
-                return gr.skip(), gr.skip(), gr.update(value=problem, visible=True), None
-        return *_showing(replace(photo, notes=list(map(named, photo.notes))), name), None
-
-    def compare(
-        self,
-        photo: Photo | None,
-        prompts: str,
-        distractors: str,
-        methods: list[str],
-        scale: str,
-        max_atoms: int,
-        automatic: bool,
-        max_cosine: float,
-    ) -> str:
-        if photo is None:
-            return markup.messages(["There is no photo: drop one in, or use the example."], "error")
-        try:
-            controls = Controls(
-                entries(prompts),
-                tuple(sorted(methods, key=list(METHODS).index)),
-                scale,
-                entries(distractors),
-                max_atoms,
-                "auto" if automatic else max_cosine,
-            )
-            return markup.results(photo, self._bench.compare(photo, controls))
-        except UnghostError as error:
-            return markup.messages([str(error)], "error")
-
-
-def _showing(photo: Photo, name: str) -> tuple[Any, ...]:
-    return photo, markup.photo_card(photo, name), gr.update(value="", visible=False)
+def _compare(
+    bench: Workbench,
+    photo: Photo | None,
+    prompts: str,
+    distractors: str,
+    methods: list[str],
+    scale: str,
+    max_atoms: int,
+    automatic: bool,
+    max_cosine: float,
+) -> str:
+    if photo is None:
+        return markup.messages([NO_PHOTO], "error")
+    try:
+        controls = Controls(
+            entries(prompts),
+            tuple(sorted(methods, key=list(METHODS).index)),
+            scale,
+            entries(distractors),
+            max_atoms,
+            "auto" if automatic else max_cosine,
+        )
+        return markup.results(photo, bench.compare(photo, controls))
+    except UnghostError as error:
+        return markup.messages([str(error)], "error")

@@ -16,13 +16,23 @@ from unghost._utils.errors import UnghostError, import_extra
 
 if TYPE_CHECKING:
     from unghost.attribution.explainer import Explainer
+    from unghost.chat.explainer import ChatExplainer
 
 HOST, USUAL_PORT = "127.0.0.1", 7860
 
 
 @contextmanager
-def serving(load: Callable[[], "Explainer"], port: int | None = None) -> Iterator[str]:
-    """Yield the page's URL. `load` is called once the port and the extra are known to be there."""
+def serving(
+    load: Callable[[], "Explainer"],
+    load_chat: Callable[[], "ChatExplainer"],
+    chat_model: str,
+    port: int | None = None,
+) -> Iterator[str]:
+    """Yield the page's URL.
+
+    `load` is called once the port and the extra are known to be there, and `load_chat` at the
+    first question.
+    """
     with (
         _listen(port) as listener,
         tempfile.TemporaryDirectory(prefix="unghost-app-") as uploads,
@@ -31,6 +41,7 @@ def serving(load: Callable[[], "Explainer"], port: int | None = None) -> Iterato
         gradio = import_extra("gradio", "app")
         from fastapi import FastAPI
 
+        from unghost.app.chat_bench import ChatBench
         from unghost.app.guard import LocalOnly
         from unghost.app.page import build_page, look
         from unghost.app.workbench import Workbench
@@ -38,7 +49,7 @@ def serving(load: Callable[[], "Explainer"], port: int | None = None) -> Iterato
         bench = Workbench(load())
         site = gradio.mount_gradio_app(
             FastAPI(openapi_url=None),
-            build_page(bench),
+            build_page(bench, ChatBench(load_chat, chat_model, bench.lock)),
             "/",
             server_name=HOST,
             footer_links=[],

@@ -75,12 +75,12 @@ class Workbench:
         # This encodes the vocabulary now, where its progress shows, and not behind a waiting page.
         plans = [self._plan(["photo"], method, False) for method in self.methods]
         self._encoder = view_encoder(explainer.adapter, plans)
-        self._activations: _Recent[Activations] = _Recent(most_photos)
-        self._columns: _Recent[tuple[Maps, list[str]]] = _Recent(_MOST_COLUMNS)
-        self._lock = threading.Lock()
+        self._activations: Recent[Activations] = Recent(most_photos)
+        self._columns: Recent[tuple[Maps, list[str]]] = Recent(_MOST_COLUMNS)
+        self.lock = threading.Lock()
 
     def open(self, source: ImageLike) -> Photo:
-        with self._lock, _noted() as notes:
+        with self.lock, noted() as notes:
             image = load_image(source)
         key, size, views = digest(image), image.size, self._encoder.preprocess(image)
         image.thumbnail(_PREVIEW)
@@ -90,7 +90,7 @@ class Workbench:
         checks.one_of(scale := controls.scale, self.scales, "scale")
         methods = checks.some_of(controls.methods, self.methods, "method")
         pairs, notes, with_osp = [], [], []
-        with self._lock:
+        with self.lock:
             for method in methods:
                 plain, plain_notes = self._column(photo, controls.prompts, method, False)
                 maps, osp_notes = self._column(photo, controls.prompts, method, controls.osp)
@@ -107,7 +107,7 @@ class Workbench:
         self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool
     ) -> tuple[Maps, list[str]]:
         def compute() -> tuple[Maps, list[str]]:
-            with _noted() as notes:
+            with noted() as notes:
                 plan = self._plan(list(prompts), method, osp)
             activations = self._activations.get(
                 photo.key, partial(self._encoder.encode, [photo.views])
@@ -121,7 +121,7 @@ class Workbench:
         return self._explainer.plan(prompts, settings)
 
 
-class _Recent(Generic[T]):
+class Recent(Generic[T]):
     """The values that were used last."""
 
     def __init__(self, most: int) -> None:
@@ -138,7 +138,7 @@ class _Recent(Generic[T]):
 
 
 @contextmanager
-def _noted() -> Iterator[list[str]]:
+def noted() -> Iterator[list[str]]:
     """Collect unghost's warnings. Python's filters are process-wide, so hold the lock."""
     notes: list[str] = []
     with warnings.catch_warnings(record=True) as caught:

@@ -1,0 +1,85 @@
+"""The chat tab's logic: the model loads at the first question, and reads a photo once."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from PIL import Image
+
+from unghost._utils.errors import UnghostError
+from unghost.app.controls import check_limits
+from unghost.app.workbench import Recent, noted
+from unghost.chat.explainer import ChatExplainer, Request, View
+from unghost.chat.explanation import ChatExplanation
+from unghost.data.images import ImageLike, digest, load_image, shrunk
+
+LONGEST_QUESTION, LONGEST_ANSWER, MOST_TOKENS, MOST_PHRASES = 1000, 4000, 1024, 40
+LONGEST_SIDE = 2048
+_PREVIEW = 512
+_MOST_ANSWERS = 128
+
+
+@dataclass(frozen=True)
+class ChatPhoto:
+    """All that a browser tab keeps of an image: at most 18 megabytes, however large it was."""
+
+    key: str
+    size: tuple[int, int]
+    preview: Image.Image
+    image: Image.Image
+    notes: list[str]
+
+
+class ChatBench:
+    """Safe to share between tabs. `lock` is the `Workbench`'s: both set process-wide state."""
+
+    def __init__(
+        self,
+        load: Callable[[], ChatExplainer],
+        model: str,
+        lock: threading.Lock,
+        *,
+        most_photos: int = 3,
+    ) -> None:
+        self._load, self.model, self._lock = load, model, lock
+        self._explainer: ChatExplainer | None = None
+        self._views: Recent[View] = Recent(most_photos)
+        self._answers: Recent[tuple[str, bool]] = Recent(_MOST_ANSWERS)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._explainer is not None
+
+    def open(self, source: ImageLike) -> ChatPhoto:
+        with self._lock, noted() as notes:
+            whole = load_image(source)
+        image = shrunk(whole, LONGEST_SIDE)
+        return ChatPhoto(digest(image), whole.size, shrunk(image, _PREVIEW), image, notes)
+
+    def explain(
+        self, photo: ChatPhoto, request: Request, split: bool = False
+    ) -> tuple[ChatExplanation, list[str]]:
+        """With any warnings. A model that fails to load is tried again at the next question."""
+        _check_size(request)
+        with self._lock, noted() as notes:
+            explainer = self._explainer = self._explainer or self._load()
+            seen, asked = (photo.key, split), (request.question, request.max_tokens)
+            view = self._views.get(seen, partial(explainer.view, photo.image, split=split))
+            is_own = request.answer is None
+            own = self._answers.get((seen, asked), partial(view.answer, *asked)) if is_own else None
+            result = view.explain(request, own)
+        return result, list(dict.fromkeys(notes))
+
+
+def _check_size(request: Request) -> None:
+    check_limits(tuple(request.phrases or ()), "phrases", MOST_PHRASES, "chat")
+    for what, size, most in (
+        ("The question has {:,} characters", len(request.question), LONGEST_QUESTION),
+        ("The answer has {:,} characters", len(request.answer or ""), LONGEST_ANSWER),
+        ("max_tokens is {:,}", request.max_tokens, MOST_TOKENS),
+    ):
+        if size > most:
+            raise UnghostError(
+                f"{what.format(size)}, and the page takes {most:,}: cut it, or use unghost chat."
+            )

@@ -1,0 +1,86 @@
+"""The chat tab's logic, with a small model."""
+
+import threading
+
+import numpy as np
+import pytest
+import skimage.data
+
+from support.tiny_lvlms import smolvlm
+from unghost import ChatExplainer, UnghostError
+from unghost.app.chat_bench import ChatBench
+from unghost.chat.explainer import Request, View
+from unghost.models.lvlm.model import LVLM
+
+PHOTO = skimage.data.astronaut()[:40, :60]
+
+
+@pytest.fixture(scope="module")
+def explainer(tmp_path_factory):
+    return ChatExplainer.from_model(*smolvlm(tmp_path_factory.mktemp("chat")))
+
+
+def request(question="What?", answer=None, phrases=None, method="probe", max_tokens=3):
+    return Request.checked(question, answer, phrases, method, max_tokens)
+
+
+def counted(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
+    return calls
+
+
+def test_a_photo_is_read_once_and_an_answer_made_once(explainer, monkeypatch):
+    asked = [request(), request(method="lens"), request("Who?"), request(max_tokens=2)]
+    asked.append(request(answer="A dog on a sofa."))
+    expected = [explainer.explain(PHOTO, **vars(each)).to_dict() for each in asked]
+    encoded, answered = counted(monkeypatch, LVLM, "encode"), counted(monkeypatch, View, "answer")
+    bench = ChatBench(lambda: explainer, "tiny", threading.Lock(), most_photos=2)
+    assert [bench.explain(bench.open(PHOTO), each)[0].to_dict() for each in asked] == expected
+    assert (len(encoded), len(answered)) == (1, 3)
+
+    assert bench.explain(bench.open(PHOTO), request(), split=True)[0].split
+    bench.explain(bench.open(255 - PHOTO), request())
+    assert (len(encoded), len(answered)) == (3, 5)
+    bench.explain(bench.open(PHOTO), request())
+    assert (len(encoded), len(answered)) == (4, 5)
+
+
+def test_the_model_loads_at_the_first_question_and_again_if_that_failed(explainer):
+    attempts = []
+
+    def load():
+        attempts.append(None)
+        if len(attempts) == 1:
+            raise UnghostError("No network.")
+        return explainer
+
+    bench = ChatBench(load, "tiny", threading.Lock())
+    photo = bench.open(PHOTO)
+    assert not attempts
+    with pytest.raises(UnghostError, match="No network"):
+        bench.explain(photo, request())
+    assert not bench.is_loaded
+    for _ in range(2):
+        bench.explain(photo, request())
+    assert (len(attempts), bench.is_loaded) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"question": "?" * 1001}, "question has 1,001 characters"),
+        ({"answer": "a" * 4001}, "answer has 4,001 characters"),
+        ({"max_tokens": 1025}, "max_tokens is 1,025"),
+        ({"phrases": list(map(str, range(41)))}, "41 phrases.*unghost chat"),
+    ],
+)
+def test_limits_come_before_the_model(options, message):
+    bench = ChatBench(pytest.fail, "tiny", threading.Lock())
+    with pytest.raises(UnghostError, match=message):
+        bench.explain(bench.open(PHOTO), request(**options))
+
+
+def test_a_tab_keeps_a_large_photo_shrunk():
+    photo = ChatBench(pytest.fail, "tiny", threading.Lock()).open(np.zeros((64, 4096, 3), np.uint8))
+    assert (photo.size, photo.image.size, photo.preview.size) == ((4096, 64), (2048, 32), (512, 8))
