@@ -20,6 +20,8 @@ def named(caption, classes=CLASSES):
         ("a man, a puppy and a sofa", ["person", "dog", "couch"]),
         ("two women, some knives and three buses", ["person", "knife", "bus"]),
         ("several people", ["person"]),
+        ("a tennis player", ["person"]),
+        ("a bread maker, white letters and a minimalist aesthetic", []),
         ("two hot dogs", ["hot dog"]),
         ("a teddy bear", ["teddy bear"]),
         ("a polar bear", ["bear"]),

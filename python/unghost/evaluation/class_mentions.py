@@ -10,10 +10,18 @@ from unghost.data.labels import prompt_text
 from unghost.data.lexicon import Sense, lexicon, singulars, spelling
 
 _WORD = re.compile(r"\S+")
-# Both lists are model-written. This one has what COCO's labels take a name for, and WordNet does
-# not. It applies only to a dataset with such a class.
+# The lists are model-written. WordNet has too many people: a "minimalist", a bread "maker".
+_PEOPLE = (
+    "person, people, individual, someone, man, woman, lady, gentleman, guy, adult, child, kid, "
+    "boy, girl, baby, infant, toddler, teenager, mother, father, bride, crowd, player, athlete, "
+    "batter, catcher, umpire, referee, spectator, skier, snowboarder, skateboarder, skater, "
+    "surfer, swimmer, rider, cyclist, motorcyclist, biker, jockey, driver, passenger, pedestrian, "
+    "tourist, customer, vendor, worker, chef, farmer, student, teacher, officer, policeman, "
+    "firefighter, soldier, doctor, nurse, musician, dancer, visitor, user"
+)
+# What COCO's labels take a name for, and WordNet does not. For a dataset with such a class.
 _ALSO = {
-    "person": "lady, guy, player, batter, umpire, teenager",
+    "person": _PEOPLE,
     "mouse": "computer mouse",
     "tv": "monitor, computer monitor",
     "toilet": "toilet bowl, toilet seat",
@@ -26,10 +34,14 @@ _ALSO = {
 }
 # These may name either of two classes, or something that labels would not count as their class.
 _UNCLEAR = (
-    "bike, van, ambulance, scooter, trolley, chicken, turkey, duck, calf, lamb, notebook, model, "
-    "family, hammock, jug, cookie, biscuit, pancake, waffle, brownie, muffin, panda"
+    "bike, van, cab, ambulance, scooter, trolley, chicken, turkey, duck, calf, lamb, notebook, "
+    "hammock, jug, cookie, biscuit, pancake, waffle, brownie, muffin, panda"
 )
 _LIKENESSES = frozenset({"toy", "stuffed", "plush", "model", "miniature", "cartoon"})
+
+
+def _is_person(word: str) -> bool:
+    return any(form in _PEOPLE.split(", ") for form in singulars(word))
 
 
 class ClassMentions:
@@ -79,7 +91,10 @@ class ClassMentions:
     def _kind_of(self, name: str) -> set[str] | None:
         """The narrowest classes that all its usual senses are kinds of. None if it is unknown."""
         words, each = lexicon(), []
+        person = words.senses("person")[0][0]
         for sense in words.senses(name)[0]:
+            if person in words.broader(sense) and not _is_person(name.split()[-1]):
+                return set()
             above = words.broader(sense) & self._by_sense.keys()
             narrowest = above.difference(*(words.broader(s) - {s} for s in above))
             each.append({found for s in narrowest for found in self._by_sense[s]})
