@@ -17,7 +17,7 @@ import torch
 import transformers
 from PIL import Image
 
-from support.tiny_lvlms import BUILDERS
+from support.tiny_lvlms import BUILDERS, library_inputs
 from support.tiny_models import photo
 from unghost import UnghostError
 from unghost.models.base import portable
@@ -64,24 +64,6 @@ def built(tmp_path_factory):
 def ask(lvlm, images):
     prefixes = dict(enumerate(lvlm.look(images)))
     return lvlm.read([Question(prefixes.get(image), *rest) for image, *rest in ROWS])
-
-
-def library_inputs(processor, image, text, reply, split=False):
-    content = [{"type": "image"}] * (image is not None) + [{"type": "text", "text": text}]
-    prompt = processor.apply_chat_template(
-        [{"role": "user", "content": content}], add_generation_prompt=True
-    )
-    prompt += " " + reply if reply and prompt.endswith(":") else reply
-    options = {"add_special_tokens": not prompt.startswith("<bos>"), "return_tensors": "pt"}
-    for option in ("do_image_splitting", "crop_to_patches", "do_pan_and_scan"):
-        if hasattr(processor.image_processor, option):
-            options[option] = split
-    if image and not split and hasattr(processor.image_processor, "image_grid_pinpoints"):
-        # OneVision, as it reads each of several images: a square of tokens and a newline.
-        pair = processor.image_processor([[image, image]], return_tensors="pt")
-        ids = processor.tokenizer(prompt.replace("<image>", "<image>" * 17), **options)
-        return {**ids, **{key: value[:1] for key, value in pair.items()}}
-    return processor(text=[prompt], images=image and [image], **options)
 
 
 @contextmanager

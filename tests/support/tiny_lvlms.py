@@ -306,6 +306,24 @@ def gemma3n(folder):
     return _ending_turns(folder, *saved(folder, config, processor))
 
 
+def library_inputs(processor, image, text, reply, split=False):
+    content = [{"type": "image"}] * (image is not None) + [{"type": "text", "text": text}]
+    prompt = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    prompt += " " + reply if reply and prompt.endswith(":") else reply
+    options = {"add_special_tokens": not prompt.startswith("<bos>"), "return_tensors": "pt"}
+    for option in ("do_image_splitting", "crop_to_patches", "do_pan_and_scan"):
+        if hasattr(processor.image_processor, option):
+            options[option] = split
+    if image and not split and hasattr(processor.image_processor, "image_grid_pinpoints"):
+        # OneVision, as it reads each of several images: a square of tokens and a newline.
+        pair = processor.image_processor([[image, image]], return_tensors="pt")
+        ids = processor.tokenizer(prompt.replace("<image>", "<image>" * 17), **options)
+        return {**ids, **{key: value[:1] for key, value in pair.items()}}
+    return processor(text=[prompt], images=image and [image], **options)
+
+
 def make_local(model):
     """Silence the vision tower's attention, so that a patch depends on its own pixels alone.
 
