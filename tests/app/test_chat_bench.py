@@ -1,6 +1,7 @@
 """The chat tab's logic, with a small model."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -44,6 +45,41 @@ def test_a_photo_is_read_once_and_an_answer_made_once(explainer, monkeypatch):
     assert (len(encoded), len(answered)) == (3, 5)
     bench.explain(bench.open(PHOTO), request())
     assert (len(encoded), len(answered)) == (4, 5)
+
+
+def test_stopping_ends_the_answer_under_way_and_touches_no_other_model(explainer, tmp_path):
+    model, processor = smolvlm(tmp_path)
+    own, lock = ChatExplainer.from_model(model, processor), threading.Lock()
+    begun, stopping, tokens = threading.Event(), threading.Event(), []
+
+    class TellingLock:
+        def __enter__(self):
+            if lock.locked():
+                stopping.set()
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    def wait_for_the_stop(*_):
+        begun.set()
+        assert stopping.wait(60)
+        tokens.append(explainer.explain(PHOTO, max_tokens=2).answer)
+
+    bench = ChatBench(lambda: own, "tiny", TellingLock())
+    hook = model.get_output_embeddings().register_forward_hook(wait_for_the_stop)
+    with hook, ThreadPoolExecutor(1) as pool:
+        answering = pool.submit(bench.explain, bench.open(PHOTO), request(max_tokens=50))
+        assert begun.wait(60)
+        bench.stop()
+        with pytest.raises(UnghostError, match="The app was stopped"):
+            answering.result()
+    assert tokens == [own.explain(PHOTO, max_tokens=2).answer]
+
+    unloaded = ChatBench(lambda: own, "tiny", threading.Lock())
+    unloaded.stop()
+    with pytest.raises(UnghostError, match="The app was stopped"):
+        unloaded.explain(unloaded.open(PHOTO), request())
 
 
 def test_the_model_loads_at_the_first_question_and_again_if_that_failed(explainer):

@@ -18,6 +18,7 @@ LONGEST_QUESTION, LONGEST_ANSWER, MOST_TOKENS, MOST_PHRASES = 1000, 4000, 1024, 
 LONGEST_SIDE = 2048
 _PREVIEW = 512
 _MOST_ANSWERS = 128
+_STOPPED = "The app was stopped."
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class ChatBench:
     ) -> None:
         self._load, self.model, self._lock = load, model, lock
         self._explainer: ChatExplainer | None = None
+        self._is_stopped = False
         self._views: Recent[View] = Recent(most_photos)
         self._answers: Recent[tuple[str, bool]] = Recent(_MOST_ANSWERS)
 
@@ -64,12 +66,21 @@ class ChatBench:
         _check_size(request)
         with self._lock, noted() as notes:
             explainer = self._explainer = self._explainer or self._load()
+            if self._is_stopped:  # perhaps while the model loaded
+                raise UnghostError(_STOPPED)
             seen, asked = (photo.key, split), (request.question, request.max_tokens)
             view = self._views.get(seen, partial(explainer.view, photo.image, split=split))
             is_own = request.answer is None
             own = self._answers.get((seen, asked), partial(view.answer, *asked)) if is_own else None
             result = view.explain(request, own)
         return result, list(dict.fromkeys(notes))
+
+    def stop(self) -> None:
+        """End the answer that is under way, which could take minutes, and begin no other."""
+        self._is_stopped = True
+        if self._explainer:
+            with self._explainer.adapter.halted(_STOPPED), self._lock:
+                pass  # the lock is free once the answer has given up
 
 
 def _check_size(request: Request) -> None:

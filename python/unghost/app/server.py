@@ -47,9 +47,10 @@ def serving(
         from unghost.app.workbench import Workbench
 
         bench = Workbench(load())
+        chat = ChatBench(load_chat, chat_model, bench.lock)
         site = gradio.mount_gradio_app(
             FastAPI(openapi_url=None),
-            build_page(bench, ChatBench(load_chat, chat_model, bench.lock)),
+            build_page(bench, chat),
             "/",
             server_name=HOST,
             footer_links=[],
@@ -65,6 +66,7 @@ def serving(
                 yield f"http://{HOST}:{listener.getsockname()[1]}/"
             finally:
                 site.routes[-1].app.stop_event.set()  # ends open tabs' heartbeat streams
+                chat.stop()
 
 
 def _listen(port: int | None) -> socket.socket:

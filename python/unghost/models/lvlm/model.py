@@ -1,6 +1,7 @@
 """A vision-language chat model: it looks at an image once, and answers any questions on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -110,6 +111,18 @@ class LVLM(Model):
     def token_text(self, token: int) -> str:
         """As it reads in running text, with any leading space; empty for a special token."""
         return self._template.decode([int(token)])
+
+    @contextmanager
+    def halted(self, reason: str) -> Iterator[None]:
+        """Meanwhile this model's passes, in any thread, raise at their next layer."""
+
+        def give_up(*_: object) -> None:
+            raise UnghostError(reason)
+
+        with ExitStack() as hooks:
+            for layer in self._layers():
+                hooks.enter_context(layer.register_forward_pre_hook(give_up))
+            yield
 
     def _see(self, images: Sequence[EncodedImage]) -> list[ImagePrefix]:
         batch = DecoderBatch(self._family, [KVCache()] * len(images))
