@@ -168,6 +168,15 @@ def test_the_page_and_a_notebooks_answers_in_a_browser(tmp_path):
         assert chosen() == ["dog"]
         page.keyboard.press("ArrowUp")
         assert chosen() == ["一只狗"]
+        shown = page.locator(".ugc-chosen:visible img")
+        light = np.array(Image.open(io.BytesIO(shown.screenshot())).convert("L").resize((2, 2)))
+        assert light.argmax() == 2  # the third phrase's own map
+
+        page.set_viewport_size({"width": 375, "height": 700})
+        parts = (page.locator(".ugc-answer"), shown, page.locator(".ugc-cards"))
+        answer, map_, cards = (part.bounding_box() for part in parts)
+        assert answer["y"] + answer["height"] < map_["y"] < cards["y"]
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
 
         page.goto("about:blank")
         page.set_content(result()._repr_html_() + result()._repr_html_())
