@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from unghost.attribution.settings import OSP
     from unghost.chat.explainer import ChatExplainer
     from unghost.chat.explanation import ChatExplanation
+    from unghost.runs.audit import audit
+    from unghost.runs.audit_folder import Audit, load_audit
     from unghost.runs.folder import Run, load_run
     from unghost.runs.job import run
 
 __all__ = [
     "OSP",
+    "Audit",
     "ChatExplainer",
     "ChatExplanation",
     "Comparison",
@@ -28,6 +31,8 @@ __all__ = [
     "Segmentation",
     "UnghostError",
     "UnghostWarning",
+    "audit",
+    "load_audit",
     "load_run",
     "run",
     "trace_generation",
@@ -35,6 +40,7 @@ __all__ = [
 
 # Imported on first use, so that `unghost --help` does not wait for torch.
 _LAZY_NAMES = {
+    "Audit": "unghost.runs.audit_folder",
     "ChatExplainer": "unghost.chat.explainer",
     "ChatExplanation": "unghost.chat.explanation",
     "Comparison": "unghost.attribution.comparison",
@@ -43,6 +49,8 @@ _LAZY_NAMES = {
     "OSP": "unghost.attribution.settings",
     "Run": "unghost.runs.folder",
     "Segmentation": "unghost.attribution.segmentation",
+    "audit": "unghost.runs.audit",
+    "load_audit": "unghost.runs.audit_folder",
     "load_run": "unghost.runs.folder",
     "run": "unghost.runs.job",
     "trace_generation": "unghost.attribution.generation",

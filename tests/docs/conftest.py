@@ -31,6 +31,7 @@ def _stock(model_folder, tmp_path_factory):
     for seed, name in enumerate(("photo.jpg", "other.jpg", "new.jpg"), 50):
         scene(seed, "cat").save(folder / name)
     write_scenes(folder / "photos")
+    (folder / "captions.csv").write_text("image,caption\nphoto.jpg,A cat on a sofa.\n")
     write_classes(folder / "classes")
     write_coco(folder, images=4)  # instances.json and images/
     shutil.copytree(folder / "images", folder / "coco/val2017")

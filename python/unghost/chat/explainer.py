@@ -195,11 +195,16 @@ class View:
         )
 
 
-def answers(views: Sequence[View], question: str, max_tokens: int) -> list[tuple[str, bool]]:
+def answers(
+    views: Sequence[View], question: str | Sequence[str], max_tokens: int
+) -> list[tuple[str, bool]]:
     """`View.answer` for several photos of one model, which is far quicker than one by one."""
     model = views[0].sight.model
+    asked = zip(
+        views, [question] * len(views) if isinstance(question, str) else question, strict=True
+    )
     with plain_computation(model.device):
-        dialogue = model.read([Question(view.sight.inspection.prefix, question) for view in views])
+        dialogue = model.read([Question(view.sight.inspection.prefix, q) for view, q in asked])
         said = dialogue.generate(max_tokens)
     return [(answer.text.strip(), len(answer.tokens) == max_tokens) for answer in said]
 

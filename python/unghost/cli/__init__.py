@@ -14,6 +14,7 @@ import typer
 
 import unghost
 from unghost.cli import (
+    audit,
     chat,
     compare,
     concepts,
@@ -39,6 +40,7 @@ app.command()(segment.segment)
 app.command()(compare.compare)
 app.command()(chat.chat)
 app.command()(run.run)
+app.command()(audit.audit)
 app.command()(report.report)
 app.command()(evaluate.evaluate)
 app.command()(evaluate.tune)

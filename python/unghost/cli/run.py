@@ -1,6 +1,8 @@
-"""`unghost run`."""
+"""`unghost run`, and what `unghost audit` shares with it."""
 
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -18,6 +20,14 @@ from unghost.cli.options import (
 )
 from unghost.cli.printing import note, print_json, print_line, print_texts
 
+if TYPE_CHECKING:
+    from unghost._utils.storage import Storage
+    from unghost.runs.folder import Folder
+
+OutFlag = Annotated[str, Option(help="A folder or a URL. What was stopped there resumes.")]
+PruneFlag = Annotated[
+    bool, Option("--prune", help="Drop the rows of finished images that are no longer given.")
+]
 _MOST_SKIPPED_SHOWN = 10
 _INTERRUPTED = 130
 
@@ -31,14 +41,12 @@ def run(
     cluster: RayFlags,
     method: Annotated[str | None, Option(help=METHOD_HELP)] = None,
     osp: Annotated[bool | None, Option(help="Project distractors out of each prompt.")] = None,
-    out: Annotated[str, Option(help="A folder or a URL. A stopped run resumes.")] = "unghost-run",
+    out: OutFlag = "unghost-run",
     images: ImageRootFlag = None,
     folder_labels: Annotated[
         bool, Option("--folder-labels", help="Label each image with its top folder's name.")
     ] = False,
-    prune: Annotated[
-        bool, Option("--prune", help="Drop the rows of finished images that are no longer given.")
-    ] = False,
+    prune: PruneFlag = False,
     keep_maps: Annotated[
         int | None, Option(help="Store only this many maps an image: the most present prompts'.")
     ] = None,
@@ -61,11 +69,11 @@ def run(
     """Measure every prompt on every image of a dataset, into Parquet shards."""
     from unghost._utils.storage import Storage
     from unghost.attribution.explainer import DeferredExplainer
-    from unghost.runs import files, job
+    from unghost.runs import job
 
     options, storage = maps.options(method, osp), Storage(out)
     given = prompts.given()
-    try:
+    with resumable(storage):
         result = job.run(
             DeferredExplainer(model.load),
             source,
@@ -83,9 +91,23 @@ def run(
             **cluster.arguments(),
             **options,
         )
+    print_outcome(result, storage, as_json, lambda: print_texts(result.manifest["texts"]))
+
+
+@contextmanager
+def resumable(storage: "Storage") -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
         note(f"Stopped. Finished shards are safe in {storage}: the same command resumes.")
         raise typer.Exit(_INTERRUPTED) from None
+
+
+def print_outcome(
+    result: "Folder", storage: "Storage", as_json: bool, print_more: Callable[[], None]
+) -> None:
+    from unghost.runs.files import SKIPPED_FILE
+
     summary, skipped = result.summary, result.skipped
     if as_json:
         print_json({"out": str(storage), **summary, "skipped_images": list(map(vars, skipped))})
@@ -95,9 +117,9 @@ def run(
             **summary
         )
     )
-    print_texts(result.manifest["texts"])
+    print_more()
     for each in skipped[:_MOST_SKIPPED_SHOWN]:
         print_line(f"Skipped {each.item}: {each.reason}")
     if len(skipped) > _MOST_SKIPPED_SHOWN:
-        print_line(f"All are listed in {storage}/{files.SKIPPED_FILE}")
+        print_line(f"All are listed in {storage}/{SKIPPED_FILE}")
     note(f"The results are in {storage}. Browse them: unghost report {storage}")

@@ -44,7 +44,13 @@ _NAMES = {
     ),
 }
 Roles = tuple[str, ...]
-"""The keys of `_NAMES` that are wanted. The first is required, and a bare value stands for it."""
+"""Keys of `_NAMES`, or `named` ones. The first is required, and a bare value stands for it."""
+_NAMED = "="
+
+
+def named(column: str) -> str:
+    """The role of the one column that has this name, in any case. A table must have it."""
+    return _NAMED + column
 
 
 class Record(NamedTuple):
@@ -77,8 +83,15 @@ class Row(NamedTuple):
 
 def header_rank(cell: str, role: str = "word") -> int | None:
     """Return how surely a cell names the role's column (0 is best), or None if it does not."""
-    name = re.sub(r"[\s_-]+", " ", cell.lower()).strip(" :*#").removesuffix("(s)").strip()
+    name = _plain(cell)
+    if role.startswith(_NAMED):
+        wanted = role.removeprefix(_NAMED)
+        return int(cell != wanted) if name == _plain(wanted) else None
     return next((i for i, names in enumerate(_NAMES[role]) if re.fullmatch(names, name)), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.lower()).strip(" :*#").removesuffix("(s)").strip()
 
 
 def is_id(cell: str) -> bool:
@@ -95,8 +108,8 @@ def find_columns(names: tuple[str, ...], roles: Roles, source: str) -> dict[str,
         best = [name for name, rank in ranks if rank == min(rank for _, rank in ranks)]
         if len(best) > 1:
             raise UnghostError(
-                f"{source}: columns {' and '.join(map(repr, best))} could each hold the {role}s; "
-                "keep one, or rename the others."
+                f"{source}: columns {' and '.join(map(repr, best))} could each hold the "
+                f"{role.removeprefix(_NAMED)}s; keep one, or rename the others."
             )
         if best:
             found[role] = best[0]
@@ -120,6 +133,15 @@ def no_column(names: Sequence[str], role: str, source: str) -> UnghostError:
         f"{source} has no column of {role}s among {list(names)!r:.200}; "
         f"add a header that calls it {role!r}."
     )
+
+
+def _require_named(names: Sequence[str], roles: Roles, source: str) -> None:
+    found = find_columns(tuple(names), roles, source)
+    if lacking := [role for role in roles if role.startswith(_NAMED) and role not in found]:
+        raise UnghostError(
+            f"{source} has no column {lacking[0].removeprefix(_NAMED)!r}; name one of "
+            f"{list(names)!r:.200}."
+        )
 
 
 def _is_singular(columns: dict[str, str]) -> bool:
@@ -164,6 +186,7 @@ def parquet_records(path: str, roles: Roles) -> Iterator[Record]:
             schema = file.schema_arrow
             if role not in (columns := find_columns(tuple(schema.names), roles, source)):
                 raise no_column(schema.names, role, source)
+            _require_named(schema.names, roles, source)
             kind = schema.field(columns[role]).type
             if pa.types.is_struct(kind) or pa.types.is_binary(kind):
                 raise UnghostError(
@@ -181,6 +204,7 @@ def parquet_records(path: str, roles: Roles) -> Iterator[Record]:
 
 
 def csv_records(header: Row, rows: Iterable[Row], roles: Roles, source: str) -> Iterator[Record]:
+    _require_named(header.cells, roles, source)
     names = find_columns(tuple(header.cells), roles, source)
     columns = {role: header.cells.index(name) for role, name in names.items()}
     width = max(i for i, name in enumerate(header.cells, 1) if name)

@@ -28,6 +28,7 @@ class Model(ABC):
     """What caches, runs and Ray's workers need of any model."""
 
     name: str
+    revision: str | None = None  # the hub's commit that the weights came from, if that is known
     # Loads it again, and takes `device`. `None` for a model that the user loaded.
     reload: "partial[Any] | None" = None
 
@@ -150,7 +151,6 @@ class ImageModel(Model):
 
     capabilities: ClassVar[frozenset[Capability]]
     resample = Image.Resampling.BICUBIC
-    revision: str | None = None  # the hub's commit that the weights came from, if that is known
 
     @property
     @abstractmethod

@@ -14,9 +14,13 @@ const decimal = (value) => (value === null ? "n/a" : value.toFixed(2));
 const address = (state) => "#" + new URLSearchParams(state);
 const fact = (term, value) => [make("dt", {}, term), make("dd", {}, value)];
 const soft = (text) => make("p", { className: "soft" }, text);
+const tile = (figure, text, className = "") =>
+  make("div", {}, typeof figure === "string" ? make("b", { className }, figure) : figure, make("small", {}, text));
 const armName = (arm) => (arm === "osp" ? "OSP" : arm);
 const JUDGED = report.cut !== null; // without presence, nothing is seen or missed
-const SCORE = report.score === "peak" ? "Peak" : "Presence";
+const SCORE = report.score[0].toUpperCase() + report.score.slice(1);
+const ONE_ROW = 6;
+const hasRows = report.prompts.length > 0;
 
 function percent(part, of = 1) {
   if (part === null || !of) return "n/a";

@@ -1,8 +1,6 @@
 const blobs = {};
 const blob = (kind, index) => (blobs[kind] ??= $(kind).textContent.split(" "))[index];
 const photos = report.photos.map(([name, width, height], index) => ({ name, width, height, index }));
-const examples = report.examples.map(([photo, prompt, labelled, presence, peak, area, rival, maps]) => (
-  { photo: photos[photo], prompt, labelled, presence, peak, area, rival, maps }));
 const promptNumbers = new Map(report.prompts.map((prompt, index) => [prompt.name, index]));
 let shownArm = 0, enlarged = null;
 
@@ -46,27 +44,9 @@ function picture({ photo }, map) {
     const [width, height] = photo.width ? [photo.width, photo.height] : [4 * map[1], 4 * map[2]];
     painter.observe(frame.appendChild(make("canvas", { width, height, map })));
   }
-  const lacking = [photo.width ? "" : "Photo not found", map === null ? "Map not kept" : ""];
+  const lacking = [photo.width ? "" : "Photo not found", map === null ? NO_MAP : ""];
   if (lacking.some(Boolean)) frame.append(make("span", {}, lacking.filter(Boolean).join(" · ")));
   return frame;
-}
-
-const isSeen = (example) => example[report.score] >= report.cut;
-
-function verdict(example) {
-  if (!JUDGED) return null;
-  const why = example.rival === null ? [] : ["; the model prefers ", make("b", {}, example.rival)];
-  return make("span", { className: "verdict" }, isSeen(example) ? "seen" : "not seen", ...why);
-}
-
-// How the verdict compares with the image's labels.
-function outcome(example) {
-  const seen = isSeen(example);
-  if (!report.labelled) return null;
-  if (example.labelled === null) return make("span", { className: "soft" }, "unknown");
-  if (!JUDGED) return make("span", { className: "soft" }, example.labelled ? "labelled" : "absent");
-  if (example.labelled) return make("span", { className: seen ? "good" : "warn" }, seen ? "labelled" : "missed");
-  return make("span", { className: seen ? "bad" : "soft" }, seen ? "hallucinated" : "absent");
 }
 
 function promptLink(name) {
@@ -75,46 +55,21 @@ function promptLink(name) {
   return make("a", { href: address({ prompt: number }), title: name }, name);
 }
 
-function card(list, rank) {
-  const example = list[rank], name = example.photo.name;
-  const button = make("button",
-    { ariaLabel: `Enlarge ${example.prompt} in ${name}`, onclick: () => enlarge(list, rank) });
-  const area = make("span", { className: "soft" });
-  const article = make("article", {}, button,
-    make("p", {}, promptLink(example.prompt), make("span", { title: SCORE }, decimal(example[report.score]))),
-    make("p", {}, verdict(example)),
-    make("p", {}, outcome(example), area),
-    make("p", { className: "soft" }, make("span", { title: name }, name)));
-  article.refresh = () => {
-    const map = example.maps[shownArm];
-    button.replaceChildren(picture(example, map));
-    area.textContent = `area ${percent(map ? map[4] : example.area)}`;
-  };
-  article.refresh();
-  return article;
-}
-
 function cards(list, first) {
   const grid = make("div", { className: "cards" });
   return [grid, paged(grid, list, (_, rank) => card(list, rank), first, 48)];
 }
 
+// A page's own script has `card`, and `closeUp`, which gives the title, the figures and the facts.
 function enlarge(list, rank) {
   rank = (rank + list.length) % list.length;
   enlarged = { list, rank };
-  const example = list[rank];
-  const figure = (map, caption) => make("figure", {}, picture(example, map), make("figcaption", {}, caption));
-  const overlays = report.arms.map((arm, i) => {
-    const map = example.maps[i], [peak, area] = map ? map.slice(3) : [example.peak, example.area];
-    return figure(map, `${armName(arm)}: peak ${peak ?? "n/a"}, area ${percent(area)}`);
-  });
-  $("large-title").textContent = `${example.prompt} (${rank + 1} of ${list.length})`;
-  $("large-pictures").replaceChildren(figure(undefined, "Photo"), ...overlays);
-  const name = example.photo.name;
+  const example = list[rank], [title, overlays, facts] = closeUp(example), name = example.photo.name;
+  const figure = ([map, caption]) => make("figure", {}, picture(example, map), make("figcaption", {}, caption));
+  $("large-title").textContent = `${title} (${rank + 1} of ${list.length})`;
+  $("large-pictures").replaceChildren(...[[undefined, "Photo"], ...overlays].map(figure));
   $("large-facts").replaceChildren(
-    ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)),
-    ...fact(SCORE, make("span", {}, decimal(example[report.score]), JUDGED ? ", " : null, verdict(example))),
-    ...(report.labelled ? fact("Labels", outcome(example)) : []));
+    ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)), ...facts);
   if (!$("large").open) $("large").showModal();
 }
 const step = (by) => enlarge(enlarged.list, enlarged.rank + by);

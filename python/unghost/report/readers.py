@@ -51,7 +51,7 @@ class Overlay:
 
     LONGEST_SIDE = 48
 
-    def __init__(self, grid: np.ndarray, peak: float, area: float, scale: str) -> None:
+    def __init__(self, grid: np.ndarray, peak: float, area: float | None, scale: str) -> None:
         self.peak, self.area = peak, area
         values = np.nan_to_num(grid.astype(np.float32), posinf=0).clip(0)
         if scale == "raw" and values.any():
@@ -66,7 +66,7 @@ class Overlay:
 
 
 class ResultsReader(ABC):
-    """What a report needs from a run or an evaluation."""
+    """What a report needs from a run, an audit or an evaluation."""
 
     kind: str
     report_name: str
@@ -94,7 +94,7 @@ class ResultsReader(ABC):
 
     @abstractmethod
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Rows with at least image, prompt, presence, peak, area and labelled, and maybe rival."""
+        """An audit's rows; or image, prompt, presence, peak, area, labelled and maybe rival."""
 
     @abstractmethod
     def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
@@ -111,8 +111,8 @@ def open_results(storage: Storage, images: Location | None = None) -> ResultsRea
     if storage.exists(JSON_FILE):
         return _EvaluationReader(storage, images)
     raise UnghostError(
-        f"{storage} holds no run and no evaluation: give the --out folder of `unghost run` or "
-        "`unghost evaluate`."
+        f"{storage} holds no run and no evaluation: give the --out folder of `unghost run`, "
+        "`unghost audit` or `unghost evaluate`."
     )
 
 

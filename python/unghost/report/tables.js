@@ -1,7 +1,4 @@
-const labelled = JUDGED && report.totals.absent + report.totals.present > 0;
-const hasUnknown = JUDGED && report.labelled && report.totals.unknown > 0;
 const collator = new Intl.Collator(undefined, { numeric: true });
-let sorting = { by: labelled ? "Hallucinated" : JUDGED ? "Seen" : "Prompt", descending: JUDGED };
 
 function rateColumn(title, part, of, className) {
   return {
@@ -13,17 +10,6 @@ function rateColumn(title, part, of, className) {
       make("small", {}, prompt[of] ? `${whole(prompt[part])} of ${whole(prompt[of])}` : "")),
   };
 }
-const COLUMNS = [
-  { title: "Prompt", value: ({ name }) => name, cell: ({ name, text }) =>
-    make("th", { scope: "row" }, promptLink(name), ...(text ? [make("small", {}, ` read as “${text}”`)] : [])) },
-  ...(JUDGED ? [rateColumn("Seen", "seen", "rows", "")] : []),
-  ...(labelled ? [
-    rateColumn("Hallucinated", "hallucinations", "absent", "bad"),
-    rateColumn("Missed", "misses", "present", "warn"),
-  ] : []),
-  ...(hasUnknown ? [rateColumn("Unknown", "unknown", "rows", "")] : []),
-  { title: `${SCORE}, 0 to 1`, cell: (prompt) => make("td", {}, histogram(prompt.histogram)) },
-];
 
 function sorted(prompts) {
   const { value } = COLUMNS.find(({ title }) => title === sorting.by), sign = sorting.descending ? -1 : 1;
@@ -34,11 +20,12 @@ function sorted(prompts) {
   });
 }
 
-function promptTable(prompts) {
+// A page's own script has `COLUMNS`, the first of which is the name, and `sorting`.
+function sortableTable(title, about, prompts) {
   const body = make("tbody", {}), footer = make("div", {});
   const headers = COLUMNS.map(({ title, value }) => {
     function onclick() {
-      sorting = { by: title, descending: sorting.by === title ? !sorting.descending : title !== "Prompt" };
+      sorting = { by: title, descending: sorting.by === title ? !sorting.descending : title !== COLUMNS[0].title };
       fill();
     }
     return make("th", { scope: "col" }, value ? make("button", { onclick }, title) : title);
@@ -51,10 +38,7 @@ function promptTable(prompts) {
     footer.replaceChildren(paged(body, sorted(prompts), row, 100, 500));
   }
   fill();
-  const rates = labelled ? " Hallucinated is a share of the images known to lack it; missed, of those labelled with it." : "";
-  const unknown = hasUnknown ? " It is unknown where the labels say neither, as for a prompt that is no class." : "";
-  const seen = JUDGED ? `A prompt is seen where its presence is at least ${report.cut}.${rates}${unknown} ` : "";
-  return section("Prompts", `${seen}Bars are on a log scale.`, panel("prompts", headers, body), footer);
+  return section(title, about, panel("prompts", headers, body), footer);
 }
 
 function panel(className, headers, body) {

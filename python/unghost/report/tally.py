@@ -73,13 +73,39 @@ class Leaders:
         return np.arange(len(sorted_groups)) - sorted_groups.searchsorted(sorted_groups)
 
 
-class Tally:
+class Groups:
+    """Each group's counts of some flags, and its histogram of a score from 0 to 1."""
+
+    def __init__(self, flags: int) -> None:
+        self.prompts: dict[str, int] = {}
+        self.counts = np.zeros((0, flags), np.int64)
+        self.histograms = np.zeros((0, BINS), np.int64)
+
+    def count(self, names: pa.Array, flags: Sequence[np.ndarray], score: np.ndarray) -> np.ndarray:
+        """Returns the number of each row's group."""
+        groups = self._numbers(names)
+        for column, flag in enumerate(flags):
+            self.counts[:, column] += np.bincount(groups[flag], minlength=len(self.prompts))
+        bins = (np.nan_to_num(score) * BINS).clip(0, BINS - 1).astype(np.int64)
+        binned = np.bincount(groups * BINS + bins, minlength=self.histograms.size)
+        self.histograms += binned.reshape(-1, BINS)
+        return groups
+
+    def _numbers(self, prompts: pa.Array) -> np.ndarray:
+        encoded = prompts.dictionary_encode()
+        names = encoded.dictionary.to_pylist()
+        numbers = np.array([self.prompts.setdefault(name, len(self.prompts)) for name in names])
+        if new := len(self.prompts) - len(self.counts):
+            self.counts = np.pad(self.counts, ((0, new), (0, 0)))
+            self.histograms = np.pad(self.histograms, ((0, new), (0, 0)))
+        return numbers[encoded.indices.to_numpy()]
+
+
+class Tally(Groups):
     def __init__(self, top: int, *, score: str, cut: float | None, ghosts: bool = False) -> None:
         """A prompt is seen where the column `score` reaches `cut`. With none, nothing is judged."""
         self._score, self._cut = score, cut
-        self.prompts: dict[str, int] = {}
-        self.counts = np.zeros((0, len(COUNTS)), np.int64)
-        self.histograms = np.zeros((0, BINS), np.int64)
+        super().__init__(len(COUNTS))
         self.rivals: defaultdict[int, Counter[str]] = defaultdict(Counter)
         names = ["hallucinations", *["ghosts"] * ghosts, "misses", "strongest", "doubtful"]
         if cut is None:
@@ -91,7 +117,6 @@ class Tally:
         if not batch.num_rows:
             return
         rows = pa.Table.from_batches([batch])
-        prompts = self._numbers(batch["prompt"])
         score, peak, area = (
             batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)
             for name in (self._score, "peak", "area")
@@ -103,11 +128,7 @@ class Tally:
         cut = np.nan if self._cut is None else self._cut
         seen, unseen = score >= cut, score < cut
         flags = (np.ones_like(seen), seen, absent, absent & seen, present, present & unseen)
-        for column, flag in enumerate(flags):
-            self.counts[:, column] += np.bincount(prompts[flag], minlength=len(self.prompts))
-        bins = (np.nan_to_num(score) * BINS).clip(0, BINS - 1).astype(np.int64)
-        binned = np.bincount(prompts * BINS + bins, minlength=self.histograms.size)
-        self.histograms += binned.reshape(-1, BINS)
+        prompts = self.count(batch["prompt"], flags, score)
         if "rival" in batch.schema.names:
             self._count_rivals(prompts, batch["rival"])
 
@@ -131,12 +152,3 @@ class Tally:
         )
         for pair in counted.to_pylist():
             self.rivals[pair["prompt"]][pair["rival"]] += pair["count_all"]
-
-    def _numbers(self, prompts: pa.Array) -> np.ndarray:
-        encoded = prompts.dictionary_encode()
-        names = encoded.dictionary.to_pylist()
-        numbers = np.array([self.prompts.setdefault(name, len(self.prompts)) for name in names])
-        if new := len(self.prompts) - len(self.counts):
-            self.counts = np.pad(self.counts, ((0, new), (0, 0)))
-            self.histograms = np.pad(self.histograms, ((0, new), (0, 0)))
-        return numbers[encoded.indices.to_numpy()]

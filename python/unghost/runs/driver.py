@@ -10,8 +10,6 @@ from itertools import accumulate, groupby, islice
 from operator import itemgetter
 from typing import Any, ClassVar
 
-import torch
-
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError
 from unghost._utils.lock import exclusive
@@ -19,7 +17,8 @@ from unghost._utils.loops import batched
 from unghost._utils.storage import Storage
 from unghost.data.sources import Item, Reader, Source, readers
 from unghost.data.sources.items import is_compressed
-from unghost.models.base import Model, portable
+from unghost.models.base import ImageModel, Model, portable
+from unghost.models.lvlm import LVLM
 from unghost.runs import files, manifest, shards
 from unghost.runs.completion import complete
 from unghost.runs.feeding import ShardMaker, Task
@@ -138,12 +137,12 @@ def count_or_none(value: int | None, name: str, least: int = 1) -> int | None:
     return None if value is None else checks.whole_number(value, name, least)
 
 
-def describe_model(model: Model, revision: str | None, dtype: torch.dtype) -> dict[str, Any]:
+def describe_model(model: ImageModel | LVLM) -> dict[str, Any]:
     identity = model.identity()
     return {
         "name": model.name,
-        "revision": revision,
-        "dtype": str(dtype).removeprefix("torch."),
+        "revision": model.revision,
+        "dtype": str(model.dtype).removeprefix("torch."),
         "fingerprint": identity.fingerprint,
         "behaviour": identity.record(),
     }

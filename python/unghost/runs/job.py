@@ -178,7 +178,7 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
         "format": manifest.FORMAT,
         "format_version": manifest.FORMAT_VERSION,
         "unghost": version("unghost"),
-        "model": describe_model(model, model.revision, model.dtype),
+        "model": describe_model(model),
         "settings": plan.describe(),
         "definition": DEFINITIONS[plan.settings.method],
         "prompts": plan.prompts[:shared],

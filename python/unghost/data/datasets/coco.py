@@ -134,7 +134,7 @@ class Instances:
             for key in _LISTS
         )
         names = self._index_categories(categories)
-        by_id = self._index_images(images, names)
+        by_id = self._by_id = self._index_images(images, names)
         used = {names.get(_key(record.get("category_id"))) for record in annotations}
         parents = [
             (names[key], record.get("supercategory"))
@@ -167,6 +167,9 @@ class Instances:
                 shape = record.get("segmentation") if masks else None
                 shape = json.dumps(shape, separators=(",", ":"))
                 entry.annotations.append((item, name, shape))
+
+    def entry_of(self, image_id: Any) -> _CocoImage | None:
+        return self._by_id.get(_key(image_id))
 
     def known(self, file_name: str) -> Known:
         entry = self.entries[file_name]

@@ -7,6 +7,7 @@ from unghost.data.sources.items import Item, Reader, Source, readers
 from unghost.data.sources.labelled import Labelled, open_labelled
 from unghost.data.sources.opening import names_one_image, open_source
 from unghost.data.sources.shuffled import Shuffled
+from unghost.data.sources.statements import TextColumns
 
 __all__ = [
     "Images",
@@ -18,6 +19,7 @@ __all__ = [
     "Shuffled",
     "Skipped",
     "Source",
+    "TextColumns",
     "decode",
     "names_one_image",
     "open_images",

@@ -49,6 +49,8 @@ class Item:
     """The only classes that are known to be absent. None if every class was looked for."""
     unknown: tuple[str, ...] = ()
     """Classes that may be in it, though they are not among its labels."""
+    statements: tuple[tuple[str | None, str | None], ...] = ()
+    """Its own questions and answers, if `TextColumns` name any. None stands for no column."""
 
 
 @dataclass(frozen=True)

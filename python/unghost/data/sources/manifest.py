@@ -1,16 +1,12 @@
 """Manifests and COCO files: lists of images, each with its own prompts and labels if wanted."""
 
-import ast
-import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
@@ -18,16 +14,16 @@ from unghost.data import tables
 from unghost.data.datasets.base import Skipped
 from unghost.data.files import describe, open_file, suffix_of, warn
 from unghost.data.images import image_suffixes
-from unghost.data.labels import check_prompt
+from unghost.data.sources.cells import MAYBE_EMPTY, entries
 from unghost.data.sources.coco import is_coco, open_coco
 from unghost.data.sources.items import Item, Source, distinct_labels, escaped, tidy
-from unghost.data.tables import Record, Row
+from unghost.data.sources.statements import TextColumns
+from unghost.data.tables import Record, Roles, Row
 from unghost.data.text import (
     COMMENT,
     filled_lines,
     parse_json,
     read_text,
-    visible,
     without_comments,
 )
 
@@ -37,19 +33,12 @@ MAX_MANIFEST_BYTES = 2**30
 _ROLES = ("image", "prompt", "label")
 _RECORD_A_LINE = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 _WHOLE_DOCUMENT = re.compile(r"\s*(\[|\{[ \t]*\n)")
-_EMPTY = {"", "#N/A", "\\N"}
-# R, pandas and SQL write these for a missing value, but "None" is a class too, and "nan" a bread.
-_MAYBE_EMPTY = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None"}
-_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-# As pandas writes a list into a cell, or an array, which has no commas.
-_PYTHON_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_QUOTED})[\s,]*)+[\])}}]")
-_STARTS_AS_LIST = re.compile(r"""\[\s*(["'\u2018\u201c{]|(\d[\d\s.]*|[^\[\]]*,[^\[\]]*)?\]$)""")
-_GOES_ON = re.compile(r"\][^\]]+$")  # ["stop"] sign
 
 
-def open_manifest(path: str, image_root: str | None) -> Source:
+def open_manifest(path: str, image_root: str | None, texts: TextColumns | None = None) -> Source:
     """Open a manifest, or a COCO file."""
     shown, suffix = describe(path), suffix_of(path)
+    roles = ("image", *texts.roles) if texts else _ROLES
     with open_file(path, regular=True) as stream:
         if os.fstat(stream.fileno()).st_size > MAX_MANIFEST_BYTES:
             raise UnghostError(
@@ -58,26 +47,26 @@ def open_manifest(path: str, image_root: str | None) -> Source:
             )
     records: Iterable[Record]
     if suffix in (".parquet", ".pq"):
-        records = tables.parquet_records(path, _ROLES)
+        records = tables.parquet_records(path, roles)
     else:
         # Accents stay as they are, since file systems tell their two spellings apart.
         text = read_text(path, limit=MAX_MANIFEST_BYTES, compose=False)
         if "json" not in suffix:
-            records = _text_records(text, shown, is_table=suffix != ".txt")
+            records = _text_records(text, shown, roles, is_table=suffix != ".txt")
         # JSON and JSONL are often saved under each other's suffix.
         elif _RECORD_A_LINE.match(text) if suffix == ".json" else not _WHOLE_DOCUMENT.match(text):
-            records = tables.json_line_records(text, _ROLES, shown)
+            records = tables.json_line_records(text, roles, shown)
         elif is_coco(document := parse_json(text, shown)):
             del text
-            return open_coco(Path(os.path.abspath(path)), document, image_root)
+            return open_coco(Path(os.path.abspath(path)), document, image_root, texts)
         else:
             is_record = isinstance(document, dict) and any(
                 _names_images(key) and isinstance(value, str) for key, value in document.items()
             )
-            records = tables.json_records([document] if is_record else document, _ROLES, shown)
+            records = tables.json_records([document] if is_record else document, roles, shown)
 
     root = image_root or os.path.dirname(os.path.abspath(path))
-    items, skipped = _merge(records, escaped(os.path.basename(path)), root)
+    items, skipped = _merge(records, escaped(os.path.basename(path)), root, texts)
     if image_root and items and all(os.path.isabs(i.file) or is_url(i.file) for i in items):
         raise UnghostError(
             f"{shown} has no relative paths, so it has no use for a folder of images "
@@ -93,7 +82,7 @@ def _names_images(cell: str) -> bool:
     return "." not in cell and tables.header_rank(cell, "image") is not None
 
 
-def _text_records(text: str, source: str, *, is_table: bool) -> Iterable[Record]:
+def _text_records(text: str, source: str, roles: Roles, *, is_table: bool) -> Iterable[Record]:
     """Read a table with a header, or else a list of paths. `is_table`: the file is named as one."""
     suffixes = image_suffixes()
     _, header, rows = tables.read_csv(
@@ -103,7 +92,7 @@ def _text_records(text: str, source: str, *, is_table: bool) -> Iterable[Record]
         is_body=lambda row: any(suffix_of(cell) in suffixes for cell in row.cells),
     )
     if header:
-        return _table_records(header, rows, source)
+        return _table_records(header, rows, source, roles)
     # With no header, only a column of paths alone can be told for what it is.
     paths = [(number, line.strip()) for number, line in filled_lines(without_comments(text))]
     first = paths[0][1] if paths else ""
@@ -115,16 +104,16 @@ def _text_records(text: str, source: str, *, is_table: bool) -> Iterable[Record]
     return (Record(f"line {n}", {"image": re.sub('^"(.*)"$', r"\1", path)}) for n, path in paths)
 
 
-def _table_records(header: Row, rows: Iterable[Row], source: str) -> Iterator[Record]:
+def _table_records(header: Row, rows: Iterable[Row], source: str, roles: Roles) -> Iterator[Record]:
     suffixes = image_suffixes()
 
     def is_note(row: Row) -> bool:
         noted = row.is_comment or row.is_total
         return noted and not any(suffix_of(cell) in suffixes for cell in row.cells)
 
-    for record in tables.csv_records(header, filterfalse(is_note, rows), _ROLES, source):
-        image, *others = (record.cells.get(role, "") for role in _ROLES)
-        if doubtful := next(filter(_MAYBE_EMPTY.__contains__, others), None):
+    for record in tables.csv_records(header, filterfalse(is_note, rows), roles, source):
+        image, *others = (record.cells.get(role, "") for role in roles)
+        if doubtful := next(filter(MAYBE_EMPTY.__contains__, others), None):
             raise UnghostError(
                 f"{source}, {record.place}: {doubtful!r} may be a word or a missing value; leave "
                 f'such cells empty or, for the word, write ["{doubtful}"].'
@@ -135,14 +124,16 @@ def _table_records(header: Row, rows: Iterable[Row], source: str) -> Iterator[Re
             yield record
 
 
-def _merge(records: Iterable[Record], name: str, root: str) -> tuple[list[Item], list[Skipped]]:
+def _merge(
+    records: Iterable[Record], name: str, root: str, texts: TextColumns | None
+) -> tuple[list[Item], list[Skipped]]:
     """Make one item of all the records that name an image, by a relative or an absolute path."""
     start = escaped(unicodedata.normalize("NFC", os.path.join(root, "").replace(os.sep, "/")))
     groups: dict[str, list[Item]] = {}
     skipped = []
     for record in records:
         try:
-            item = _item(record)
+            item = _item(record, texts)
             groups.setdefault(item.id.removeprefix(start), []).append(item)
         except UnghostError as error:
             skipped.append(Skipped(f"{name}, {record.place}", str(error)))
@@ -153,10 +144,11 @@ def _joined(items: list[Item]) -> Item:
     prompts = tuple(dict.fromkeys(prompt for item in items for prompt in item.prompts))
     labels = tuple(dict.fromkeys(label for item in items for label in item.labels or ()))
     labelled = any(item.labels is not None for item in items)
-    return replace(items[0], prompts=prompts, labels=labels if labelled else None)
+    said = tuple(dict.fromkeys(each for item in items for each in item.statements))
+    return replace(items[0], prompts=prompts, labels=labels if labelled else None, statements=said)
 
 
-def _item(record: Record) -> Item:
+def _item(record: Record, texts: TextColumns | None) -> Item:
     image, prompts, labels = map(record.cells.get, _ROLES)
     if not isinstance(image, str | None):
         raise UnghostError(f"{image!r:.60} is not a path; give the image's file name as text")
@@ -166,48 +158,7 @@ def _item(record: Record) -> Item:
         file = tidy(file.replace("\\", "/"))
     id = escaped(unicodedata.normalize("NFC", file))
     file = os.path.expanduser(file) if file.startswith("~/") else file
-    own = _entries(prompts, whole=record.has_one_prompt) or ()
-    return Item(id, file, None, own, _entries(labels))
-
-
-def _entries(cell: Any, whole: bool = False) -> tuple[str, ...] | None:
-    """The prompts or labels in a cell, or None if it is empty. Raises if it holds neither."""
-    if isinstance(cell, str):
-        return _text_entries(cell.strip(), whole)
-    if cell is None or cell != cell:  # pandas writes NaN for a missing value
-        return None
-    return _cleaned(cell if isinstance(cell, list) else [cell])
-
-
-@lru_cache(maxsize=4096)  # so that rows with the same cell share one tuple
-def _text_entries(cell: str, whole: bool) -> tuple[str, ...] | None:
-    if cell in _EMPTY:
-        return None
-    try:
-        if _PYTHON_LIST.fullmatch(cell):
-            return _cleaned(map(_unquoted, re.findall(_QUOTED, cell)))
-        if _STARTS_AS_LIST.match(cell) and not _GOES_ON.search(cell):
-            return _cleaned(json.loads(cell))
-    except (ValueError, SyntaxError, RecursionError):
-        raise UnghostError(f'{cell[:60]!r} is not a valid list; write ["cat", "dog"]') from None
-    return _cleaned([cell] if whole else re.split(r"[;|\n]", cell)) or None
-
-
-def _unquoted(quoted: str) -> Any:
-    try:
-        return json.loads(quoted)
-    except json.JSONDecodeError:
-        return ast.literal_eval(quoted)
-
-
-def _cleaned(values: Iterable[Any]) -> tuple[str, ...]:
-    words = []
-    for value in values:
-        if type(value) is float and value.is_integer():
-            value = int(value)
-        if value is not None and type(value) not in (str, int):
-            raise UnghostError(f"{value!r:.60} is not a prompt or a label; write it as text")
-        if value is not None and (word := " ".join(visible(str(value)).split())):
-            words.append(unicodedata.normalize("NFC", escaped(word)))
-            check_prompt(words[-1])
-    return tuple(dict.fromkeys(words))
+    if texts:
+        return Item(id, file, statements=texts.statements(record.cells))
+    own = entries(prompts, whole=record.has_one_prompt) or ()
+    return Item(id, file, None, own, entries(labels))

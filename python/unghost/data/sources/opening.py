@@ -26,6 +26,7 @@ from unghost.data.sources.items import (
     tidy,
 )
 from unghost.data.sources.manifest import MANIFEST_SUFFIXES, open_manifest
+from unghost.data.sources.statements import TextColumns
 
 PathLike = str | os.PathLike[str]
 _UNREAD_IMAGES = ".heic .heif .avif .jxl .svg .dcm .exr .dng .cr2 .cr3 .nef .arw .raf .orf .rw2"
@@ -47,11 +48,13 @@ def open_source(
     *,
     image_root: PathLike | None = None,
     folder_labels: bool = False,
+    texts: TextColumns | None = None,
 ) -> Source:
     """List a folder, a glob, an image, a tar, a manifest, a COCO file, or several paths.
 
     `image_root` is where the paths in a manifest or COCO file start. `folder_labels` labels each
-    image of a folder or glob with its top folder.
+    image of a folder or glob with its top folder. With `texts`, a manifest's prompts and labels are
+    not read.
     """
     alone = isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable)
     paths = [_path(path) for path in ([images] if alone else images)]  # type: ignore[union-attr]
@@ -69,6 +72,11 @@ def open_source(
             f"{shown} is not a manifest or a COCO file, so it has no use for a folder of images "
             "(image_root, --images); leave that out."
         )
+    if texts and texts.roles and not is_manifest:
+        raise UnghostError(
+            f"{shown} is not a manifest or a COCO file, so it has no column "
+            f"{texts.answer or texts.question!r}; pass a table that lists the images and the texts."
+        )
     if folder_labels and not is_tree:
         raise UnghostError(
             f"{shown} has no top folders to take labels from; pass one folder of class folders, "
@@ -76,7 +84,7 @@ def open_source(
         )
     if is_manifest:
         root = None if image_root is None else str(existing_folder(image_root))
-        source = open_manifest(first, root)
+        source = open_manifest(first, root, texts)
     elif is_tree or alone:
         source = _open_one(first)
     else:

@@ -67,6 +67,7 @@ def load_lvlm(
         transformers.AutoModelForImageTextToText, name, precision, allow_pickle, device=target
     )
     lvlm = LVLM(name, family(model, processor))
+    lvlm.revision = hub.revision(name)
     lvlm.reload = partial(load_lvlm, name, device=device, dtype=dtype, allow_pickle=allow_pickle)
     return lvlm
 

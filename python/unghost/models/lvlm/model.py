@@ -37,6 +37,10 @@ class LVLM(Model):
     def device(self) -> torch.device:
         return self._family.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._model.dtype
+
     def fingerprint(self) -> str:
         """A hash of the signs of some weights, which no rounding to half precision changes."""
         digest = xxhash.xxh3_128()

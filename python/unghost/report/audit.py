@@ -1,0 +1,141 @@
+"""An audit's report: the most doubtful statements, and the things that are most often doubted."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from unghost._utils.storage import Location, Storage
+from unghost._utils.text import printable
+from unghost.report.assembly import MOST_SKIPPED, page_html, rounded
+from unghost.report.readers import Overlay, ResultsReader
+from unghost.report.tally import OVERALL_PER_TOP, Groups, Leaders, ResultRow
+from unghost.runs import files
+from unghost.runs.audit_folder import ROW_KEY, Audit
+
+_DOUBTFUL_PER_TOP = 40
+_CONTEXT = 1500  # characters on each side of a phrase
+_COUNTS = ("rows", "doubted")
+
+
+class AuditReader(ResultsReader):
+    kind, report_name, scale = "audit", files.REPORT_FILE, "calibrated"
+
+    def __init__(self, storage: Storage, images: Location | None) -> None:
+        self._audit = Audit(storage, images)
+        manifest, summary = self._audit.manifest, self._audit.summary
+        self.settings, kept = manifest["settings"], manifest["keep_maps"]
+        self.model, self.subject = manifest["model"]["name"], posixpath.basename(storage.root)
+        self.images, self.method = summary["images"], self.settings["method"]
+        self.skipped = [(each.item, each.reason) for each in self._audit.skipped]
+        self.arms, self.removed, self.texts = ["plain"], {}, {}
+        self.facts = {
+            "model": {**manifest["model"], "behaviour": None},
+            "questions": manifest["questions"] or "each image's own",
+            **self.settings,
+            "keep_maps": "all" if kept is None else kept,
+            "rows": summary["rows"],
+            "shards": summary["shards"],
+        }
+        self.notes = []
+        if remaining := summary["remaining"]:
+            self.notes.append(f"The audit is not finished. Images still to do: {remaining:,}.")
+        if kept is not None:
+            self.notes.append(f"The audit kept {kept:,} of each image's maps.")
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return (batch for rows in self._audit.shards() for batch in rows.to_batches())
+
+    def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
+        return [[self._map(row)] for row in rows]
+
+    def _map(self, row: ResultRow) -> Overlay | None:
+        if row["map"] is None:
+            return None
+        return Overlay(self._audit.grid(row), row["grounding"], None, self.scale)
+
+    def photo(self, image: str) -> Image.Image:
+        return self._audit.image(image)
+
+
+class _Doubts(Groups):
+    """One pass over the rows. A group is a thing: "bus", for "a red bus" and "the Bus"."""
+
+    def __init__(self, top: int) -> None:
+        super().__init__(len(_COUNTS))
+        self.per_thing = {"doubted": Leaders(top), "grounded": Leaders(top)}
+        self.overall = {
+            "doubted": Leaders(_DOUBTFUL_PER_TOP * top),
+            "grounded": Leaders(OVERALL_PER_TOP * top),
+        }
+        self.unjudged: dict[str, Any] = {"count": 0, "first": []}
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        rows, judged = pa.Table.from_batches([batch]), batch["grounding"].is_valid()
+        self._add_unjudged(rows.filter(pc.invert(judged)))
+        if not len(rows := rows.filter(judged)):
+            return
+        rows = rows.append_column("thing", pc.utf8_lower(rows["subject"]))
+        score, doubted = rows["grounding"].to_numpy().astype(float), rows["doubtful"].to_numpy()
+        things = self.count(rows["thing"].combine_chunks(), (doubted | True, doubted), score)
+        keys = {
+            "doubted": np.where(doubted, -score, -np.inf),
+            "grounded": np.where(doubted, -np.inf, score),
+        }
+        for name, key in keys.items():
+            self.per_thing[name].add(rows, things, key)
+            self.overall[name].add(rows, np.zeros_like(things), key)
+
+    def _add_unjudged(self, rows: pa.Table) -> None:
+        self.unjudged["count"] += len(rows)
+        for row in rows.slice(0, MOST_SKIPPED - len(self.unjudged["first"])).to_pylist():
+            said = printable(row["question"] if row["answer"] is None else row["answer"], 200)
+            self.unjudged["first"].append([row["image"], f"“{said}” {row['unjudged']}"])
+
+
+def audit_html(results: AuditReader, top: int, budget: int, most_things: int) -> str:
+    doubts = _Doubts(top)
+    for batch in results.batches():
+        doubts.add(batch)
+    names, (said, doubted) = list(doubts.prompts), doubts.counts.T
+    listed = list(map(int, np.lexsort((-said, -doubted))[:most_things]))
+    found = {name: leaders.by_group(listed) for name, leaders in doubts.per_thing.items()}
+    totals = dict(zip(_COUNTS, doubts.counts.sum(0).tolist(), strict=True))
+    content = {
+        "score": "grounding",
+        "cut": results.settings["doubtful_below"],
+        "given": results.settings["given_answers"],
+        "totals": {"images": results.images, "prompts": len(names), **totals},
+        "histogram": doubts.histograms.sum(0).tolist(),
+        "unjudged": doubts.unjudged,
+        "prompts": [
+            {
+                "name": names[thing],
+                **dict(zip(_COUNTS, doubts.counts[thing].tolist(), strict=True)),
+                "histogram": doubts.histograms[thing].tolist(),
+            }
+            for thing in listed
+        ],
+    }
+    notes = []
+    if len(names) > most_things:
+        notes.append(f"The table holds the {most_things:,} most doubted of {len(names):,} things.")
+    overall = {name: leaders.by_group([0])[0] for name, leaders in doubts.overall.items()}
+    per_thing = [{name: rows[thing] for name, rows in found.items()} for thing in listed]
+    key = itemgetter(*ROW_KEY)
+    return page_html(results, content, notes, overall, per_thing, key, _record, budget)
+
+
+def _record(row: ResultRow) -> list[Any]:
+    """The answer is parted here, since JavaScript counts characters in another way."""
+    before, after = row["answer"][: row["start"]], row["answer"][row["end"] :]
+    before = "…" * (len(before) > _CONTEXT) + before[-_CONTEXT:]
+    after = after[:_CONTEXT] + "…" * (len(after) > _CONTEXT or row["cut_short"])
+    question = printable(row["question"], _CONTEXT)
+    said = [before, row["phrase"], after]
+    return [row["thing"], row["claim"], rounded(row["grounding"]), row["doubtful"], question, said]
