@@ -56,6 +56,14 @@ class Lexicon:
             other.extend(self._other.get(form, ()))
         return meant, other
 
+    def singular(self, name: str) -> str:
+        """In lower case: "school bus" for "School buses". "Glasses" names a thing as it is."""
+
+        def known(word: re.Match[str]) -> str:
+            return next(filter(self._meant.get, singulars(word[0])), word[0])
+
+        return re.sub(r"[a-z]+$", known, name.lower())
+
     def are_synonyms(self, names: Iterable[str]) -> bool:
         """Whether all name one sense. One must usually mean it: "dog, hound" is not two cads."""
         found = [self.senses(name) for name in names]

@@ -136,12 +136,13 @@ def no_column(names: Sequence[str], role: str, source: str) -> UnghostError:
 
 
 def _require_named(names: Sequence[str], roles: Roles, source: str) -> None:
-    found = find_columns(tuple(names), roles, source)
-    if lacking := [role for role in roles if role.startswith(_NAMED) and role not in found]:
-        raise UnghostError(
-            f"{source} has no column {lacking[0].removeprefix(_NAMED)!r}; name one of "
-            f"{list(names)!r:.200}."
-        )
+    if lacking := _lacking(find_columns(tuple(names), roles, source), roles):
+        raise UnghostError(f"{source} has no column {lacking!r}; name one of {list(names)!r:.200}.")
+
+
+def _lacking(found: dict[str, str], roles: Roles) -> str | None:
+    required = (role for role in roles if role == roles[0] or role.startswith(_NAMED))
+    return next((role.removeprefix(_NAMED) for role in required if role not in found), None)
 
 
 def _is_singular(columns: dict[str, str]) -> bool:
@@ -151,8 +152,9 @@ def _is_singular(columns: dict[str, str]) -> bool:
 def _record(place: str, value: Any, roles: Roles, source: str) -> Record:
     if not isinstance(value, dict):
         return Record(place, {roles[0]: value})
-    if roles[0] not in (columns := find_columns(tuple(value), roles, source)):
-        return Record(place, {}, f"it has no key {roles[0]!r} among {list(value)!r:.200}")
+    columns = find_columns(tuple(value), roles, source)
+    if lacking := _lacking(columns, roles):
+        return Record(place, {}, f"it has no key {lacking!r} among {list(value)!r:.200}")
     cells = {role: value[name] for role, name in columns.items()}
     return Record(place, cells, None, _is_singular(columns))
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from unghost._utils.storage import Location, Storage
 from unghost._utils.text import printable
+from unghost.data.lexicon import lexicon
 from unghost.report.assembly import MOST_SKIPPED, page_html, rounded
 from unghost.report.readers import Overlay, ResultsReader
 from unghost.report.tally import OVERALL_PER_TOP, Groups, Leaders, ResultRow
@@ -64,7 +65,7 @@ class AuditReader(ResultsReader):
 
 
 class _Doubts(Groups):
-    """One pass over the rows. A group is a thing: "bus", for "a red bus" and "the Bus"."""
+    """One pass over the rows. A group is a thing: "bus", for "a red bus" and "the Buses"."""
 
     def __init__(self, top: int) -> None:
         super().__init__(len(_COUNTS))
@@ -80,9 +81,11 @@ class _Doubts(Groups):
         self._add_unjudged(rows.filter(pc.invert(judged)))
         if not len(rows := rows.filter(judged)):
             return
-        rows = rows.append_column("thing", pc.utf8_lower(rows["subject"]))
+        subjects = rows["subject"].combine_chunks().dictionary_encode()
+        singular = pa.array(map(lexicon().singular, subjects.dictionary.to_pylist()), pa.string())
+        rows = rows.append_column("thing", names := singular.take(subjects.indices))
         score, doubted = rows["grounding"].to_numpy().astype(float), rows["doubtful"].to_numpy()
-        things = self.count(rows["thing"].combine_chunks(), (doubted | True, doubted), score)
+        things = self.count(names, (np.ones_like(doubted), doubted), score)
         keys = {
             "doubted": np.where(doubted, -score, -np.inf),
             "grounded": np.where(doubted, -np.inf, score),

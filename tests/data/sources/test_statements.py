@@ -32,7 +32,7 @@ def test_a_cell_is_one_whole_text_or_a_list_of_them(tmp_path, suffix, records):
     WRITERS[suffix](pd.DataFrame(records), path := tmp_path / f"said.{suffix}")
     source = open_source(path, texts=CAPTION)
     assert (answers(source), source.skipped) == ({"a.png": TEXTS}, [])
-    with pytest.raises(UnghostError, match="no column 'text'; name one of .*'[Cc]aption'"):
+    with pytest.raises(UnghostError, match="no (column|key) 'text'.*'[Cc]aption'"):
         open_source(path, texts=TextColumns(answer="text"))
 
 
@@ -51,6 +51,8 @@ def test_cocos_captions(tmp_path):
         "its image_id is not a usable image's",
         "no annotation has a text for it",
     ]
+    with pytest.raises(UnghostError, match="no key 'text' among .*'caption'"):
+        open_source(path, texts=TextColumns(answer="text"))
 
 
 def test_what_is_unclear_is_not_guessed(tmp_path):
@@ -58,8 +60,9 @@ def test_what_is_unclear_is_not_guessed(tmp_path):
     with pytest.raises(UnghostError, match="line 2: 'None' may be a word or a missing value"):
         open_source(path, texts=CAPTION)
     path.write_text("image,caption\na.png,A dog, and a cat.\nb.png,A bus.\n")
-    with pytest.raises(UnghostError, match="line 2"):
-        open_source(path, texts=CAPTION)
+    source = open_source(path, texts=CAPTION)
+    assert answers(source) == {"b.png": ["A bus."]}
+    assert "quote a cell that holds the delimiter" in source.skipped[0].reason
     both = {"image": "b.png", "q": ["Who?", "Where?"], "caption": ["A dog.", "Here."]}
     (path := tmp_path / "said.json").write_text(json.dumps([RECORDS[0] | {"q": "What?"}, both]))
     source = open_source(path, texts=TextColumns("q", "caption"))

@@ -70,7 +70,7 @@ def _statements(
     for record in tables.json_records(annotations, (owner, *texts.roles), file):
         try:
             if not (entry := instances.entry_of(record.cells.get(owner))):
-                raise UnghostError("its image_id is not a usable image's")
+                raise UnghostError(record.problem or "its image_id is not a usable image's")
             statements = texts.statements(record.cells)
         except UnghostError as error:
             skipped.append(Skipped(f"{file}, annotations, {record.place}", str(error)))
