@@ -60,8 +60,8 @@ def viewed(monkeypatch):
     sizes, view = [], ChatExplainer.view
 
     def logged(self, image, **options):
-        sizes.append(image.size)
-        return view(self, image, **options)
+        sizes.append((made := view(self, image, **options)).image.size)
+        return made
 
     monkeypatch.setattr(ChatExplainer, "view", logged)
     return sizes
@@ -193,7 +193,7 @@ def test_other_settings_are_refused_before_the_model_loads(start, tmp_path, opti
 def test_another_model_or_version_is_refused(start, tmp_path, monkeypatch):
     start()
     before = snapshot(tmp_path / "out")
-    with pytest.raises(UnghostError, match="an audit with other settings .the model"):
+    with pytest.raises(UnghostError, match=r"an audit with other settings \(the model"):
         start(model=ChatExplainer.from_model(*llava(tmp_path / "llava")))
     with monkeypatch.context() as patch:
         patch.setattr(job, "_phrase_rules", lambda: "others")
@@ -304,7 +304,7 @@ def test_the_command_lists_the_most_doubtful(run_cli, start, folder, table):
         ("photos/said.csv --answer-column caption -q A? -q B?", "cannot answer 2 questions"),
         ("photos/said.csv --question-column caption -q A?", "not both"),
         ("photos --method guess", "method"),
-        ("photos --max-tokens 0", "max_tokens"),
+        ("photos --batch-size 0", "batch"),
     ],
 )
 def test_a_mistake_is_named_before_the_model_loads(run_cli, table, arguments, message):

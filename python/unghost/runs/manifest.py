@@ -12,7 +12,8 @@ from unghost.models.identity import Identity
 
 FILE = "_manifest.json"
 FORMAT, FORMAT_VERSION = "unghost-run", 2
-AUDIT_FORMAT, AUDIT_VERSION = "unghost-audit", 1
+AUDIT_FORMAT = "unghost-audit"
+AUDIT_VERSION = 1
 _FIRST_PRESENCE = "standard-score-v1"  # that of the runs that name none
 Manifest = dict[str, Any]
 _KEYS = ("model", "settings", "keep_maps", "root", "listed", "unlisted")

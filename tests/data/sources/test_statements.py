@@ -32,7 +32,7 @@ def test_a_cell_is_one_whole_text_or_a_list_of_them(tmp_path, suffix, records):
     WRITERS[suffix](pd.DataFrame(records), path := tmp_path / f"said.{suffix}")
     source = open_source(path, texts=CAPTION)
     assert (answers(source), source.skipped) == ({"a.png": TEXTS}, [])
-    with pytest.raises(UnghostError, match="no (column|key) 'text'.*'[Cc]aption'"):
+    with pytest.raises(UnghostError, match=r"no (column|key) 'text'.*'[Cc]aption'"):
         open_source(path, texts=TextColumns(answer="text"))
 
 
@@ -51,7 +51,7 @@ def test_cocos_captions(tmp_path):
         "its image_id is not a usable image's",
         "no annotation has a text for it",
     ]
-    with pytest.raises(UnghostError, match="no key 'text' among .*'caption'"):
+    with pytest.raises(UnghostError, match=r"no key 'text' among .*'caption'"):
         open_source(path, texts=TextColumns(answer="text"))
 
 
