@@ -30,7 +30,7 @@ def report(chat, tmp_path, monkeypatch):
 def test_the_most_doubtful_statements_come_first(report, visit):
     page = visit(report())
     assert page.locator("main h2").first.inner_text() == "Most doubtful statements"
-    expect(page.locator("#doubted mark")).to_have_text(["horse", "dog", "Two dogs", "sofa"])
+    expect(page.locator("#doubted mark")).to_have_text(["horse", "dog", "dogs", "sofa"])
     expect(page.locator("#grounded mark")).to_have_text(["cat", "cat", "bus"])
     expect(page.locator("#totals")).to_contain_text("57.1%doubtful: 4 of 7 phrases")
     expect(page.locator("#about")).to_contain_text("“Yes, it is.” It claims nothing visible")
