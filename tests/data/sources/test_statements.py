@@ -36,6 +36,11 @@ def test_a_cell_is_one_whole_text_or_a_list_of_them(tmp_path, suffix, records):
         open_source(path, texts=TextColumns(answer="text"))
 
 
+def test_a_no_break_space_is_a_space(tmp_path):
+    (path := tmp_path / "said.csv").write_text("image,caption\na.png,A hot\xa0dog.\n", "utf-8")
+    assert answers(open_source(path, texts=CAPTION)) == {"a.png": ["A hot dog."]}
+
+
 def test_cocos_captions(tmp_path):
     images = [{"id": i, "file_name": f"{i}.png", "width": 4, "height": 4} for i in (1, 2)]
     said = [{"id": i, "image_id": 1, "caption": f"{text} \n"} for i, text in enumerate(TEXTS)]

@@ -1,5 +1,6 @@
 """The questions and answers that a table gives each image."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from unghost.data import tables
 from unghost.data.labels import check_prompt
 from unghost.data.sources.cells import EMPTY, quoted_list
 from unghost.data.text import visible
+
+# Pasted from a page or a spreadsheet, they look like spaces but would be other tokens to a model.
+_NO_BREAK_SPACE = re.compile("[\xa0\u2007\u202f]")
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def _texts(cell: Any, column: str) -> list[str | None]:
             raise UnghostError(f"{value!r:.60} under {column!r} is not text; write it as text")
         if text := unicodedata.normalize("NFC", visible(str(value))).strip():
             check_prompt(text)
-            texts.append(text.replace("\r\n", "\n"))
+            texts.append(_NO_BREAK_SPACE.sub(" ", text.replace("\r\n", "\n")))
     if not texts:
         raise UnghostError(f"it has no {column!r}")
     return texts
