@@ -45,6 +45,13 @@ def test_the_most_doubtful_statements_come_first(report, visit):
     expect(page.locator("main blockquote")).to_have_text(["A dog and a cat.", "Two dogs."])
 
 
+def test_a_repeated_claim_is_shown_once_and_counted_each_time(report, visit):
+    page = visit(report([("wide.png", "A dog. A cat. A dog. A cat."), ("tall.png", "A dog.")]))
+    expect(page.locator("#doubted mark")).to_have_text(["dog", "dog"])
+    expect(page.locator("#grounded mark")).to_have_text(["cat"])
+    expect(page.locator("#totals")).to_contain_text("doubtful: 3 of 5 phrases")
+
+
 def test_text_stays_text(report, visit, tmp_path):
     name, question = "<img src=x onerror=alert(1)>.png", "<i>{{ 7 * 7 }}?"
     (tmp_path / "photos/wide.png").rename(tmp_path / "photos" / name)

@@ -41,7 +41,7 @@ function card(list, rank) {
 }
 
 function closeUp(example) {
-  return [example.claim, [[example.maps[0], `Where the model sees “${example.claim}”`]], [
+  return [example.claim, [[example.maps[0], `The map of “${example.claim}”`]], [
     ...fact(SCORE, `${decimal(example.grounding)}, ${example.doubtful ? "doubtful" : "grounded"}`),
     ...fact("Question", example.question),
     ...fact(report.given ? "Given answer" : "Answer", marked(example))]];

@@ -87,8 +87,8 @@ class _Doubts(Groups):
         score, doubted = rows["grounding"].to_numpy().astype(float), rows["doubtful"].to_numpy()
         things = self.count(names, (np.ones_like(doubted), doubted), score)
         keys = {
-            "doubted": np.where(doubted, -score, -np.inf),
-            "grounded": np.where(doubted, -np.inf, score),
+            "doubted": _once(rows, np.where(doubted, -score, -np.inf)),
+            "grounded": _once(rows, np.where(doubted, -np.inf, score)),
         }
         for name, key in keys.items():
             self.per_thing[name].add(rows, things, key)
@@ -99,6 +99,14 @@ class _Doubts(Groups):
         for row in rows.slice(0, MOST_SKIPPED - len(self.unjudged["first"])).to_pylist():
             said = printable(row["question"] if row["answer"] is None else row["answer"], 200)
             self.unjudged["first"].append([row["image"], f"“{said}” {row['unjudged']}"])
+
+
+def _once(rows: pa.Table, key: np.ndarray) -> np.ndarray:
+    """Rules out the repeats of a claim in an answer: a model that loops would fill a list."""
+    same, order = ["image", "question", "answer", "claim"], np.argsort(-key, kind="stable")
+    ranked = rows.select(same).take(order).append_column("row", pa.array(order))
+    best = ranked.group_by(same, use_threads=False).aggregate([("row", "first")])["row_first"]
+    return np.where(np.isin(np.arange(len(key)), best.to_numpy()), key, -np.inf)
 
 
 def audit_html(results: AuditReader, top: int, budget: int, most_things: int) -> str:
