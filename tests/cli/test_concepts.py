@@ -58,8 +58,8 @@ def test_discover_explain_and_distractors(run):
     Path("names.csv").write_bytes(b"\xef\xbb\xbfdog\r\n\r\nzebra\r\n")
     done = run(*DISCOVER, "-c", "cat", "--concepts-file", "names.csv")
     rows = [line.split()[:5] for line in done.out.splitlines()[1:]]
-    assert rows[:2] == [["cat", "6", "30", "cat,", "kitten,"], ["dog", "6", "30", "dog,", "puppy,"]]
-    assert "none of 36 crops" in done.out.splitlines()[3]
+    assert rows[:2] == [["cat", "9", "33", "cat,", "kitten,"], ["dog", "9", "33", "dog,", "puppy,"]]
+    assert "none of 42 crops" in done.out.splitlines()[3]
     written = {"atlas.html", "concepts.json", "concepts.safetensors", "work-v1.sqlite"}
     assert {path.name for path in Path("out").iterdir()} == written
 
@@ -67,6 +67,12 @@ def test_discover_explain_and_distractors(run):
     assert content["ranking"][0]["name"] == content["tokens"][0]["ranking"][0]["name"] == "dog"
     lines = run("explain", "out", "--text", "What is a cat?").out.splitlines()
     assert (lines[0], lines[3].split()[0]) == ("cat.", "cat")
+
+    lines = run("explain", "out", "images/3.png", "--answer", "a cat").out.splitlines()
+    assert (lines[2], lines[5].split(maxsplit=1)) == (
+        "No concept fits.",
+        ["cat", "no concept fits"],
+    )
 
     assert run("distractors", "out").status == 0
     assert unghost.dictionary.load("distractors.json")["cat"] == ("dog",)
@@ -92,7 +98,7 @@ def test_discover_and_explain_take_every_source(run, kind):
         "bus",
     )
     counts = [line.split()[:3] for line in done.out.splitlines()[1:]]
-    assert counts == [["cat", "6", "30"], ["dog", "6", "30"], ["bus", "4", "32"]]
+    assert counts == [["cat", "9", "33"], ["dog", "9", "33"], ["bus", "6", "36"]]
     listed = json.loads(run("explain", "out", *source, "--json").out)
     assert [each["ranking"][0]["name"] for each in listed] == [subject for subject, _ in PAIRS]
     assert listed[0]["image"] == first
@@ -109,6 +115,12 @@ def test_evaluate_takes_a_manifest_and_trains_on_a_glob(run, judges):
     )
     (result,) = json.loads(done.out)["results"]
     assert (result["concepts"], result["top1"]["image"]["images"]) == (2, 3)
+
+
+def test_no_contrast_keeps_the_papers_bases(run):
+    content = json.loads(run(*DISCOVER, "-c", "cat", "--no-contrast", "--json").out)
+    (cat,) = content["concepts"]
+    assert (content["settings"]["contrast"], cat["positives"], cat["negatives"]) == (False, 6, 30)
 
 
 def test_discover_prints_only_json(run):
@@ -149,7 +161,7 @@ def test_discover_on_ray(run, any_cluster, monkeypatch):
         with closing(sqlite3.connect(f"{name}/work-v1.sqlite")) as work:
             rows = work.execute("SELECT data FROM results WHERE length(data) ORDER BY key")
             residuals.append(np.array([np.frombuffer(data, "<f4") for (data,) in rows]))
-    assert len(residuals[0]) == 6
+    assert len(residuals[0]) == 12 + 13  # verdicts, and subjects with the grey picture's
     np.testing.assert_allclose(*residuals, atol=1e-5)
 
 

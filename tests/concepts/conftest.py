@@ -12,3 +12,9 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def found(scenes):
     return concepts.discover(scenes, ScriptedLVLM(), concepts=NAMES)
+
+
+@pytest.fixture(scope="session")
+def bases(scenes):
+    """Its vectors are the planted directions, which no contrast has moved."""
+    return concepts.discover(scenes, ScriptedLVLM(), concepts=NAMES, contrast=False)

@@ -46,7 +46,7 @@ class Triangles:
 def cut_outs(seed):
     image = scene(0, "cat", "dog")
     with open_work(None) as work:
-        cropper = Cropper(work, Triangles(), None, seed)
+        cropper = Cropper(work, Triangles(), None, seed, wholes=False)
         crops = cropper.crops(Original("a", lambda: image, digest(image)))
         return np.asarray(image), crops, [np.asarray(cropper.draw(crop)) for crop in crops]
 
@@ -71,17 +71,18 @@ def test_sam_runs_once_per_image_and_its_work_is_kept_apart(scenes, tmp_path, mo
         counts = [(c["positives"], c["negatives"]) for c in made.to_dict()["concepts"]]
         return counts, len(model.looked), sam.calls
 
-    counts = [(3, 9), (3, 9), (2, 10)]
-    assert run(crops="sam") == (counts, 12, 6)
+    # The six whole images and the grey picture are looked at once, whatever the crops.
+    counts = [(3 + 3, 9 + 3), (3 + 3, 9 + 3), (2 + 2, 10 + 4)]
+    assert run(crops="sam") == (counts, 12 + 7, 6)
     assert run(crops="sam") == (counts, 0, 6)
     assert run(crops="sam", seed=1) == (counts, 12, 12)
-    assert run() == ([(6, 30), (6, 30), (4, 32)], 36, 12)
+    assert run() == ([(9, 33), (9, 33), (6, 36)], 36, 12)
 
 
 def test_images_without_regions_are_reported(scenes, monkeypatch):
     monkeypatch.setattr(discovery, "load_segmenter", lambda **_: Triangles(0))
     with pytest.raises(UnghostError, match="SAM found no region"):
-        concepts.discover(scenes, ScriptedLVLM(), concepts=NAMES, crops="sam")
+        concepts.discover(scenes, ScriptedLVLM(), concepts=NAMES, crops="sam", contrast=False)
 
 
 def test_what_the_model_sees_in_sams_backgrounds_is_no_concept(scenes, monkeypatch):

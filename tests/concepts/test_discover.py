@@ -23,9 +23,11 @@ from support.scripted_lvlm import (
 from support.tiny_lvlms import BUILDERS
 from unghost import UnghostError, UnghostWarning, concepts
 from unghost.concepts import crops, prompts
+from unghost.concepts.contrast import grey
 from unghost.concepts.work import open_work
 from unghost.data.images import digest
 from unghost.data.sources import Images, open_images
+from unghost.models.lvlm import Question, load_lvlm
 
 
 def counts(made):
@@ -43,11 +45,11 @@ def assert_same(first, second):
     assert torch.equal(first.vectors, second.vectors)
 
 
-def test_the_planted_vectors_words_and_crops_are_found(found):
-    assert_planted(found)
-    assert [words[:2] for words in found.words] == [list(pair) for pair in SYNONYMS.items()]
-    assert counts(found) == {"cat": (6, 30), "dog": (6, 30), "bus": (4, 32)}
-    for concept in found.to_dict()["concepts"]:
+def test_the_planted_vectors_words_and_crops_are_found(bases):
+    assert_planted(bases)
+    assert [words[:2] for words in bases.words] == [list(pair) for pair in SYNONYMS.items()]
+    assert counts(bases) == {"cat": (6, 30), "dog": (6, 30), "bus": (4, 32)}
+    for concept in bases.to_dict()["concepts"]:
         assert {(c["image"], tuple(c["box"])) for c in concept["crops"]} == {
             (f"{i}.png", box)
             for i, pair in enumerate(PAIRS)
@@ -55,30 +57,42 @@ def test_the_planted_vectors_words_and_crops_are_found(found):
             for box in boxes
             if name == concept["name"]
         }
-    assert 0 < found.to_dict()["metrics"]["stability"] < 0.02
+    assert 0 < bases.to_dict()["metrics"]["stability"] < 0.02
+
+
+def test_a_contrast_adds_the_whole_images_and_puts_the_clearest_crops_first(found):
+    assert counts(found) == {"cat": (6 + 3, 30 + 3), "dog": (6 + 3, 30 + 3), "bus": (4 + 2, 32 + 4)}
+    assert [words[:2] for words in found.words] == [list(pair) for pair in SYNONYMS.items()]
+    # Two of the dog's whole images are mainly of a cat.
+    *clear, last = found.to_dict()["concepts"][1]["crops"]
+    assert (last["image"] in ("0.png", "1.png"), last["box"]) == (True, [0, 0, 50, 38])
+    assert min(crop["activation"] for crop in clear) > 2 * last["activation"]
 
 
 def test_the_model_names_the_concepts_and_each_bag_holds_its_own_images(scenes):
     made = concepts.discover(scenes, ScriptedLVLM(), max_concepts=2)
-    assert counts(made) == {"cat": (6, 12), "dog": (6, 12)}
+    assert counts(made) == {"cat": (9, 12), "dog": (9, 12)}
 
 
-@pytest.mark.parametrize(("cap", "size"), [({"max_crops": 34}, 34), ({"crops_per_image": 3}, 18)])
+@pytest.mark.parametrize(("cap", "size"), [({"max_crops": 34}, 34), ({"crops_per_image": 3}, 24)])
 def test_caps_bound_the_bags_and_the_work(scenes, cap, size):
     model = ScriptedLVLM()
     made = concepts.discover(scenes, model, concepts=["cat"], **cap)
-    assert sum(counts(made)["cat"]) == len(model.looked) == size
+    assert sum(counts(made)["cat"]) == len(model.looked) - 1 == size  # and the grey picture
 
 
 def test_a_bag_without_negatives_borrows_them():
     made = concepts.discover([scene(0, "cat", filled=True), scene(1, "dog")], ScriptedLVLM())
-    assert counts(made) == {"cat": (6, 6), "dog": (2, 4)}
-    assert made.to_dict()["notes"] == ["cat: 6 negatives came from other bags."]
+    assert counts(made) == {"cat": (7, 7), "dog": (3, 4)}
+    assert made.to_dict()["notes"] == ["cat: 7 negatives came from other bags."]
 
 
 def test_a_bag_with_nothing_to_borrow_still_gives_its_concept():
-    made = concepts.discover([scene(0, "cat", filled=True)], ScriptedLVLM())
-    assert made.vectors[0] @ DIRECTIONS["cat"] > 0.99
+    images = [scene(0, "cat", filled=True)]
+    basis = concepts.discover(images, ScriptedLVLM(), contrast=False).vectors[0]
+    assert basis @ DIRECTIONS["cat"] > 0.99
+    made = concepts.discover(images, ScriptedLVLM())
+    assert made.explain(scene(9, "cat")).concept == "cat"
     assert "every crop" in made.to_dict()["notes"][0]
 
 
@@ -86,11 +100,11 @@ def test_a_concept_without_positives_is_reported(scenes):
     with pytest.warns(UnghostWarning, match="1 of 2 concepts"):
         made = concepts.discover(scenes, ScriptedLVLM(), concepts=["zebra", "cat", "Cat"])
     assert made.names == ["cat"]
-    assert made.missing == {"zebra": "The model saw it in none of 36 crops."}
+    assert made.missing == {"zebra": "The model saw it in none of 42 crops."}
 
 
 def test_unreadable_answers_are_not_reported_as_absence(scenes):
-    with pytest.raises(UnghostError, match="None of 36 answers said yes or no"):
+    with pytest.raises(UnghostError, match="None of 42 answers said yes or no"):
         concepts.discover(scenes, ScriptedLVLM(mumbles=True), concepts=["cat"])
 
 
@@ -99,7 +113,7 @@ def test_a_crop_that_two_images_share_is_encoded_once():
     second = first.copy()
     second.putpixel((49, 0), (0, 0, 0))  # inside one crop only
     concepts.discover([first, second], model, concepts=["cat"])
-    assert len(model.looked) == len(set(model.looked)) == 7
+    assert len(model.looked) == len(set(model.looked)) == 7 + 3  # both wholes, and grey
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -158,9 +172,10 @@ def test_a_killed_job_resumes_without_asking_twice(scenes, tmp_path, pipeline, d
     [
         ("scripted", {"l1": 0.3, "seed": 1}, 0),
         ("scripted", {"crops_per_image": 3}, 0),
-        ("scripted", {"concepts": ["cat", "dog"]}, 36),
-        ("scripted", {"prompt": "P2"}, 36),
-        ("another", {}, 36),
+        ("scripted", {"concepts": ["cat", "dog"]}, 42),
+        ("scripted", {"prompt": "P2"}, 42),
+        ("scripted", {"contrast": False}, 0),
+        ("another", {}, 42 + 43),  # and the subject of each crop, and of the grey picture
     ],
 )
 def test_changed_settings_reuse_only_what_still_holds(scenes, tmp_path, name, change, questions):
@@ -178,8 +193,8 @@ def test_only_added_and_edited_images_are_looked_at(tmp_path):
     scene(51, "bus").save(folder / "2.png")
     (folder / "0.png").rename(folder / "renamed.png")
     made = concepts.discover(folder, model, concepts=NAMES, work=tmp_path)
-    assert counts(made) == {"cat": (4, 38), "dog": (6, 36), "bus": (8, 34)}
-    assert len(model.looked) == 12
+    assert counts(made) == {"cat": (6, 43), "dog": (9, 40), "bus": (12, 37)}
+    assert len(model.looked) == 14
 
 
 def test_files_are_noted_in_batches_and_not_decoded_again(scenes, monkeypatch):
@@ -229,6 +244,7 @@ def test_autograd_modes_change_nothing(mode, decomposer):
         ({"concepts": ["?!"]}, "no letter"),
         ({"max_crops": 0}, "max_crops"),
         ({"max_crop": 5}, "max_crop"),
+        ({"contrast": "no"}, "True or False"),
         ({"atoms": 3}, "cox-lmm"),
         ({"sam": "some/model"}, "crops='sam'"),
     ],
@@ -236,25 +252,6 @@ def test_autograd_modes_change_nothing(mode, decomposer):
 def test_bad_options_are_named(scenes, options, message):
     with pytest.raises(UnghostError, match=message):
         concepts.discover(scenes, ScriptedLVLM(), **options)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_an_image_or_a_text_is_attributed_to_its_subject(found, name):
-    for result in (found.explain(scene(77, name)), found.explain(text=f"What is a {name}?")):
-        assert result.ranking[0][0] == name
-
-
-def test_tokens_and_phrases_have_their_own_scores(found):
-    result = found.explain(scene(77, "cat", "dog"))
-    assert result.answer == "The image shows a cat and a dog."
-    planted = [[float(token == f" {name}") for name in NAMES] for token in result.tokens]
-    torch.testing.assert_close(result.token_scores, torch.tensor(planted), atol=0.1, rtol=0)
-    assert [(text, own[0][0]) for text, own in result.phrases] == [("cat", "cat"), ("dog", "dog")]
-    given = found.explain(scene(77, "cat"), answer="A bus dog, and a catalogue")
-    halves = {"cat": 0, "dog": 0.5**0.5, "bus": 0.5**0.5}
-    assert dict(given.phrase("Bus dog")) == pytest.approx(halves, abs=0.1)
-    with pytest.raises(UnghostError, match="'cat' is not in the answer"):
-        given.phrase("cat")
 
 
 def test_concepts_that_share_images_are_distractors_for_osp(found, tiny):
@@ -272,16 +269,31 @@ def test_each_family_discovers_and_explains(family, tmp_path, monkeypatch):
     # Random weights say nothing readable, so every crop is taken for a positive.
     monkeypatch.setattr(prompts, "verdict", lambda answer, concept: True)
     image, names = scene(0, "cat"), ["cat", "red car"]
-    made = concepts.discover([image], tmp_path / "model", concepts=names, crops_per_image=1)
-    made.save(tmp_path / "out")
+    model = load_lvlm(str(tmp_path / "model"), device="cpu")
+    options = {"concepts": names, "crops_per_image": 1, "work": tmp_path}
+    bases = concepts.discover([image], model, contrast=False, **options)
+    # The basis of a bag of one crop is that crop's own residual.
+    (crop,) = model.look([image.crop(bases.to_dict()["concepts"][0]["crops"][0]["box"])])
+    question = Question(crop, "Does the image contain a red car? Answer yes or no.")
+    (said,) = model.read([question]).force([("Yes, the image contains a", "red car")])
+    cosine = torch.cosine_similarity(bases.vectors[1], said.residuals.mean(0), dim=0)
+    assert cosine == pytest.approx(1, abs=1e-3)
+
+    concepts.discover([image], model, **options).save(tmp_path / "out")
     opened = concepts.load(tmp_path / "out")
-    # The vector of a bag of one crop is that crop's own residual.
-    crop = image.crop(made.to_dict()["concepts"][0]["crops"][0]["box"])
-    question = "Does the image contain a red car? Answer yes or no."
-    result = opened.explain(crop, question, answer="Yes, the image contains a red car")
-    assert result.phrase("red car")[0] == ("red car", pytest.approx(1, abs=1e-3))
-    own = opened.explain(image, max_tokens=2)
+    own = opened.explain(image, max_tokens=3)
     assert own.token_scores.shape == (len(own.tokens), 2)
+    assert max(abs(score) for _, score in own.ranking) > 1e-4
+    # Generated and repeated, the same tokens on the same picture have the same residuals.
+    blank = opened.explain(grey(), max_tokens=3)
+    assert max(abs(score) for _, score in blank.ranking) < 1e-5
+    dialogue = model.read([question])
+    answers = dialogue.generate(3)
+    torch.testing.assert_close(
+        dialogue.repeat(answers)[0].residuals, answers[0].residuals, atol=1e-4, rtol=1e-4
+    )
+    (cat,) = dialogue.force([("a", "cat")])
+    assert model.first_token("cat") == cat.tokens[0]
 
 
 def test_a_model_that_names_one_thing_is_asked_for_more(scenes):

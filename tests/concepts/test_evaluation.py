@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from support.scripted_lvlm import NAMES, ScriptedLVLM, scene, write_classes
+from support.scripted_lvlm import NAMES, Misnaming, ScriptedLVLM, scene, write_classes
 from support.tiny_datasets import write_coco
 from support.tiny_scorers import save_tiny_bert
 from unghost import UnghostError, UnghostWarning, concepts
@@ -118,9 +118,10 @@ def test_the_ablation_shares_its_passes_and_holds_images_out(classes, judges):
     assert [result["title"] for result in content["results"]] == titles
     for result in content["results"]:
         assert result["top1"]["image"] == {"mean": 1, "std": 0, "images": 3}
-    # Three images to discover in, their crops, and three to measure on.
-    assert len(model.looked) == len(set(model.looked)) == 3 + 18 + 3
-    assert sum(text.startswith("Is there a clear") for _, text in model.asked) == 18 * len(NAMES)
+    # Three images to discover in, their crops, three to measure on, and two greys.
+    # The first three are also captioned, and one grey also serves discovery.
+    assert len(model.looked) - 4 == len(set(model.looked)) == 3 + 18 + 3 + 2
+    assert sum(text.startswith("Is there a clear") for _, text in model.asked) == 21 * len(NAMES)
 
 
 def test_a_variant_that_finds_nothing_is_listed(classes, judges):
@@ -137,3 +138,27 @@ def test_mistakes_are_named(found, scenes, classes, judges):
         concepts.evaluate(found, [scene(0, "cat")], **judges)
     with pytest.raises(UnghostError, match="6 discovered on"):
         concepts.compare(classes, ScriptedLVLM(), decomposers="simple", train=classes, **judges)
+
+
+def test_the_controls_lose_where_only_the_images_tell_the_concepts_apart(scenes, classes, judges):
+    model = Misnaming()
+    found = [concepts.discover(scenes, model, concepts=NAMES, contrast=on) for on in (True, False)]
+    evaluation = concepts.evaluate(found, classes, **judges)
+    content = evaluation.to_dict()
+    contrasted, bases = (result["controlled"] for result in content["results"])
+    assert content["results"][1]["title"] == "cgdl, semi-nmf, yes-no, no-contrast"
+    assert (contrasted["top1"], contrasted["auroc"]) == (1, 1)
+    best = max(control["top1"] for control in content["controls"])
+    assert max(best, bases["top1"]) < 1
+    assert contrasted["lead"]["top1"]["mean"] == pytest.approx(1 - best)
+    assert "control: unembedding" in evaluation.table()
+
+
+def test_a_name_fits_on_its_own_images_only(bases, classes, judges):
+    scene(9, "dog").save(classes / "cat" / "mislabelled.png")
+    content = concepts.evaluate(bases, classes, **judges).to_dict()
+    fits = content["results"][0]["controlled"]["fits"]
+    assert fits.pop("other_name") in (0, pytest.approx(1 / 7))  # if "dog" is drawn for that one
+    expected = {"own_name": 6 / 7, "on_grey": 0, "subject": 6 / 7, "other_subject": 1 / 7}
+    assert fits == pytest.approx(expected)
+    assert [control["top1"] for control in content["controls"]] == pytest.approx([6 / 7] * 4)

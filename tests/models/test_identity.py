@@ -378,9 +378,12 @@ def test_work_and_concepts_serve_again_after_a_switch_back_and_in_another_dtype(
     monkeypatch.setattr(prompts, "judge", None)
     with elsewhere(monkeypatch):
         assert torch.equal(discover(chat, work=tmp_path).vectors, found.vectors)
+    bases = discover(chat, work=tmp_path, contrast=False).vectors
     for dtype in (torch.float16, torch.bfloat16):
         half = copy.deepcopy(chat[0]).to(dtype), chat[1]
-        assert torch.equal(discover(half, work=tmp_path).vectors, found.vectors)
+        assert torch.equal(discover(half, work=tmp_path, contrast=False).vectors, bases)
+        # A contrast starts from the unembedding, which is now rounded.
+        assert torch.allclose(discover(half, work=tmp_path).vectors, found.vectors, atol=2e-3)
         concepts.load(tmp_path / "found", model=half)
         SWITCHES["rescaled"](half[0])
         with pytest.raises(UnghostError, match="at another scale"):

@@ -40,7 +40,9 @@ OF_DENSECAM = OF_PRESENCE | OF_MAPS | {"layers"}
 OF_METRICS = FAITHFULNESS | {"value", "low", "high", "auroc", "pointing", "hallucination"}
 OF_METRICS |= {"miou_by_threshold"}
 OF_METRICS |= {f"{of}{name}" for of in ("", "negative_") for name in ("miou", "accuracy", "map")}
+OF_A_CONCEPT = ("concept", "words", "top1", "clip_score", "bert_score")
 NEW_VALUES = {
+    "concept-explanation": {"score"},
     **dict.fromkeys(("run-raw", "ablation", "held-out"), OF_PRESENCE),
     **dict.fromkeys(("explanation", "with-dictionary", "run", "run-list"), OF_DENSECAM),
     "evaluation": OF_DENSECAM | OF_METRICS | {"grid", "threshold", "thresholds"},
@@ -212,7 +214,8 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
         manifest = released / "_manifest.json"
         manifest.write_text(json.dumps(read(manifest) | {"format_version": 2}))
 
-    printed = unghost_says(COMMANDS[name])
+    # The release's concept vectors are those that today's contrast starts from.
+    printed = unghost_says(COMMANDS[name] + " --no-contrast" * (name == "concepts"))
 
     if explained := COMMANDS[name].startswith("explain"):
         summary = released / "0001.json"
@@ -239,11 +242,23 @@ def test_a_command_writes_what_the_release_wrote(name, unghost_says):
         for part in ("part-000000.parquet", "part-000001.parquet"):
             for row in expected[part]["rows"]:
                 row["labelled"] = None if row["prompt"] == "bus" else row["labelled"]
+    if name == "concept-evaluation":  # an image's concept is new, and the other modes' are not
+        found = contents(Path(name))
+        for i, row in enumerate(found["rows.csv"]):
+            if row["mode"] == "image":
+                expected["rows.csv"][i] |= {key: row[key] for key in OF_A_CONCEPT}
+        (now,), (then,) = (each["evaluation.json"]["results"] for each in (found, expected))
+        for score in ("top1", "clip_score", "bert_score"):
+            then[score]["image"] = {key: now[score]["image"][key] for key in then[score]["image"]}
     assert_same(contents(Path(name)), expected, tolerance, new)
     if "--json" in COMMANDS[name]:
         expected = read(STORED / f"printed/{name}.json")
         if explained:
             expected = [each | {"format_version": 2} for each in expected]
+        if name == "concept-explanation":  # the same answer and keys, with new rankings
+            for part in (expected, *expected["phrases"], *expected["tokens"]):
+                part["ranking"] = [{"score": entry["score"]} for entry in part["ranking"]]
+            assert json.loads(printed)["ranking"][0].keys() == {"name", "score", "words", "crops"}
         assert_same(json.loads(printed), expected, tolerance, new)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import tarfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,13 @@ class ScriptedLVLM(LVLM):
     def logits(self, residuals):
         return residuals @ HEAD.T
 
+    def unembedding(self, tokens):
+        return HEAD[list(tokens)]
+
+    def first_token(self, word):
+        named = [token for name, token in zip(self.names, NAMES, strict=True) if word in name]
+        return TOKENS.index(named[0]) if named else 0
+
     def token_text(self, token):
         return f" {TOKENS[token]}"
 
@@ -156,8 +164,19 @@ class _Dialogue:
     def force(self, answers):
         return [self._answer(row, end) for row, (_, end) in zip(self._rows, answers, strict=True)]
 
+    def repeat(self, answers):
+        """Whatever it is made to say, it keeps predicting its own first word."""
+        pairs = zip(answers, self.next_residuals(), strict=True)
+        return [replace(said, residuals=own.expand_as(said.residuals)) for said, own in pairs]
+
+    def next_residuals(self):
+        return torch.cat([answer.residuals for answer in self.generate(1)])
+
     def _answer(self, row, text, most=None):
-        """A word's residual is its direction, but a repeated word's is that of "again"."""
+        """A word's residual is its direction, but a repeated word's is that of "again".
+
+        A name that is neither shown nor asked about is not predicted: its residual is "the".
+        """
         known = dict(zip(self._model.names, NAMES, strict=True))
         pieces = re.findall(rf" ?(?:(?:{'|'.join(map(re.escape, known))})(?!\w)|\w+)|\W", text)
         pieces = pieces[:most]
@@ -166,4 +185,15 @@ class _Dialogue:
         tokens = [_WORDS.index(word) if word in _WORDS else 0 for word in words]
         generator = torch.Generator().manual_seed(zlib.crc32(repr(row).encode()))
         noise = 0.1 * torch.randn(len(tokens), WIDTH, generator=generator)
-        return Answer("".join(pieces), tokens, pieces, 8 * HEAD[tokens] + noise)
+        unseen = [known[name] for name in known if name not in row[1] and name not in row[2]]
+        predicted = [0 if _WORDS[token] in unseen else token for token in tokens]
+        return Answer("".join(pieces), tokens, pieces, 8 * HEAD[predicted] + noise)
+
+
+class Misnaming(ScriptedLVLM):
+    """It answers yes and no rightly, but calls what it sees by words that no name resembles."""
+
+    def reply(self, shown, text):
+        if "What" in text and shown:
+            return " " + {"cat": "yes", "dog": "no", "bus": "catalogue"}[shown[0]]
+        return super().reply(shown, text)

@@ -44,6 +44,9 @@ class DiscoveryFlags:
     sam: Annotated[str | None, Option(help="A SAM name, folder or checkpoint file.")] = None
     crops_per_image: Annotated[int | None, Option(help="At most: 12, or 6 with SAM.")] = None
     max_crops: Annotated[int | None, Option(help="The most in a concept's bag (1600).")] = None
+    no_contrast: Annotated[
+        bool, Option("--no-contrast", help="Keep the paper's bases as CGDL's vectors.")
+    ] = False
     l1: Annotated[float | None, Option(help="The penalty, as a share of the norm (0.1).")] = None
     work: Annotated[str | None, Option(help="Keep the stages here, and not in --out.")] = None
 
@@ -51,7 +54,8 @@ class DiscoveryFlags:
         from unghost.concepts.work import work_folder_for
         from unghost.data.words import read_words
 
-        given = only_given(vars(self) | {"concept": None, "concepts_file": None})
+        given = only_given(vars(self) | dict.fromkeys(("concept", "concepts_file", "no_contrast")))
+        given["contrast"] = not self.no_contrast
         if self.concept or self.concepts_file:
             listed = read_words(self.concepts_file) if self.concepts_file else []
             given["concepts"] = (self.concept or []) + listed

@@ -1,7 +1,6 @@
 """`unghost concepts`: discover, explain, evaluate and distractors."""
 
 import posixpath
-from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
@@ -98,7 +97,7 @@ def explain(
         if as_json:
             print_json([{"image": name} | result.to_dict() for name, result in results])
         else:
-            rows = [(name, each.answer, _best(each.ranking[:3])) for name, each in results]
+            rows = [(name, each.answer, _best(each.to_dict())) for name, each in results]
             print_table(("image", "answer", "concepts"), rows)
         return
     image = images[0] if images else None
@@ -119,18 +118,22 @@ def _print_explanation(content: dict[str, Any]) -> None:
         (e["name"], f"{e['score']:.2f}", ", ".join(e["words"][:5]), _first_crop(e["crops"]))
         for e in content["ranking"]
     ]
-    print_table(("concept", "score", "words", "nearest crop"), best)
+    if content["concept"] is None:
+        print_line(f"{_best(content).capitalize()}.")
+    else:
+        print_table(("concept", "score", "words", "nearest crop"), best)
     for part in ("phrase", "token"):
         print_line("")
-        rows = [
-            (each["text"], _best((e["name"], e["score"]) for e in each["ranking"]))
-            for each in content[f"{part}s"]
-        ]
+        rows = [(each["text"], _best(each)) for each in content[f"{part}s"]]
         print_table((part, "concepts"), rows)
 
 
-def _best(ranking: Iterable[tuple[str, float]]) -> str:
-    return ", ".join(f"{name} {score:.2f}" for name, score in ranking)
+def _best(part: dict[str, Any]) -> str:
+    from unghost.concepts.explanation import NO_FIT
+
+    if part["concept"] is None:
+        return NO_FIT
+    return ", ".join(f"{e['name']} {e['score']:.2f}" for e in part["ranking"] if e["score"] > 0)
 
 
 def _first_crop(crops: list[dict[str, Any]]) -> str:

@@ -102,9 +102,10 @@ class Cropper:
     """Finds each original's crops once, and draws any of them again."""
 
     def __init__(
-        self, work: Work, segmenter: Segmenter | None, most: int | None, seed: int
+        self, work: Work, segmenter: Segmenter | None, most: int | None, seed: int, wholes: bool
     ) -> None:
-        self._work, self._segmenter, self._seed = work, segmenter, seed
+        """With `wholes`, all of an original is its last crop."""
+        self._work, self._segmenter, self._seed, self._wholes = work, segmenter, seed, wholes
         self._most = most or (_REGIONS if segmenter else _WINDOWS)
         self._causes = (self._most, segmenter and (segmenter.fingerprint, seed))
         self._latest: tuple[Original, Image.Image] | None = None
@@ -115,7 +116,8 @@ class Cropper:
             regions = [r | {"digest": digest(self._cut(image, r))} for r in self._regions(image)]
             self._work.put([(self._key(original), regions, b"")])
         regions = self._work[self._key(original)][0]
-        return [Crop(original, tuple(r["box"]), r["digest"], i) for i, r in enumerate(regions)]
+        parts = [Crop(original, tuple(r["box"]), r["digest"], i) for i, r in enumerate(regions)]
+        return [*parts, self._whole(original)] if self._wholes else parts
 
     def draw(self, crop: Crop) -> Image.Image:
         image = self._image(crop.original)
@@ -128,6 +130,12 @@ class Cropper:
         picture.thumbnail(_THUMBNAIL)
         picture.save(buffer, "JPEG", quality=80)
         return buffer.getvalue()
+
+    def _whole(self, original: Original) -> Crop:
+        if (name := key("size", original.digest)) not in self._work:
+            self._work.put([(name, self._image(original).size, b"")])
+        width, height = self._work[name][0]
+        return Crop(original, (0, 0, width, height), original.digest)
 
     def _key(self, original: Original) -> bytes:
         return key("regions", self._causes, original.digest)

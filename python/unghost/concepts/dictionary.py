@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,15 @@ from unghost._utils.claims import Replace, claim_folder
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, json_bytes
 from unghost._utils.text import printable
+from unghost.concepts.attribution import Attributor
+from unghost.concepts.contrast import grey
 from unghost.concepts.explanation import ConceptExplanation
 from unghost.concepts.prompts import SUBJECT, SUBJECT_OPENING
 from unghost.data.images import ImageLike, load_image
 from unghost.data.sources import ImagesLike, open_images
 from unghost.dictionary import Dictionary, assemble
 from unghost.models.identity import Identity
-from unghost.models.lvlm import LVLM, Loader, ModelLike, Question
+from unghost.models.lvlm import LVLM, ImagePrefix, Loader, ModelLike, Question
 from unghost.models.probing import Stamp
 
 FORMAT, FORMAT_VERSION = "unghost-concepts", 1
@@ -76,6 +78,8 @@ class ConceptDictionary:
         self._source = stored.content["model"] if model is None else model
         self._lvlm: LVLM | None = None
         self._stamp: Stamp | None = None
+        self._attributor: Attributor | None = None
+        self._grey: ImagePrefix | None = None
         content = stored.content
         self._identity = Identity.read(content["model_fingerprint"], content.get("model_behaviour"))
 
@@ -135,8 +139,15 @@ class ConceptDictionary:
         )
         if not reply.tokens:
             raise UnghostError(f"{model.name} gave an empty answer: ask in other words.")
+        on_grey = None
+        if picture is not None:
+            self._grey = self._grey or model.look([grey()])[0]
+            blind = model.read([replace(question, prefix=self._grey)])
+            (on_grey,) = blind.force([("", answer.strip())]) if answer else blind.repeat([reply])
+        self._attributor = self._attributor or Attributor(model, self.stored.vectors)
+        scores, activations = self._attributor(reply, on_grey)
         return ConceptExplanation(
-            question.text, opening, reply.pieces, reply.residuals, self.stored, picture
+            question.text, opening, reply.pieces, scores, activations, self.stored, picture
         )
 
     def explain_many(
@@ -195,8 +206,8 @@ class ConceptDictionary:
             n: v for n, v in content["settings"].items() if isinstance(v, str | int | float)
         }
         page = atlas_html(content | {"settings": settings}, self.stored.thumbnails)
-        replace: Replace = "anything" if overwrite else "nothing"
-        with claim_folder(folder, FILES, replace, record=False) as path:
+        replaced: Replace = "anything" if overwrite else "nothing"
+        with claim_folder(folder, FILES, replaced, record=False) as path:
             Storage(path).write(ATLAS_FILE, page.encode(errors="backslashreplace"))
             _write(self.stored, Storage(path))
 
@@ -205,7 +216,7 @@ class ConceptDictionary:
         model = self._lvlm = self._lvlm or self.loader(self._source)
         if not (stamp := model.stamp()).matches(self._stamp):
             self.require_own(model)
-            self._stamp = stamp
+            self._stamp, self._attributor, self._grey = stamp, None, None
         return model
 
     def require_own(self, model: LVLM) -> LVLM:

@@ -12,13 +12,23 @@ import torch
 
 from unghost._utils import checks, cluster
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.concepts.crops import Crop, Cropper, Original, empty_backgrounds, shuffled, survey
+from unghost.concepts.contrast import grey
+from unghost.concepts.crops import (
+    Crop,
+    Cropper,
+    Original,
+    empty_backgrounds,
+    shuffled,
+    survey,
+    whole,
+)
 from unghost.concepts.decomposers import DECOMPOSERS, Decomposer
 from unghost.concepts.dictionary import ConceptDictionary, Stored
 from unghost.concepts.metrics import overlap
 from unghost.concepts.pipelines import (
     PIPELINES,
     BagPlan,
+    Contrast,
     Fit,
     fill_bag,
     fit_cgdl,
@@ -46,6 +56,7 @@ class SharedOptions(TypedDict, total=False):
     max_concepts: int
     max_crops: int
     crops_per_image: int | None
+    contrast: bool
     l1: float
     seed: int
 
@@ -73,6 +84,7 @@ class DiscoverySettings:
     max_crops: int = 1600
     crops_per_image: int | None = None
     atoms: int | None = None
+    contrast: bool = True
     l1: float = 0.1
     seed: int = 0
 
@@ -81,6 +93,8 @@ class DiscoverySettings:
         checks.one_of(self.decomposer, DECOMPOSERS, "decomposer")
         checks.one_of(self.prompt, GUIDED, "prompt")
         checks.one_of(self.crops, ("grid", "sam"), "kind of crops")
+        if not isinstance(self.contrast, bool):
+            raise UnghostError(f"contrast is {self.contrast!r}: give True or False.")
         if self.sam is not None and self.crops != "sam":
             raise UnghostError("A SAM model is only used with crops='sam': set that too.")
         if self.atoms is not None and self.pipeline == "cgdl":
@@ -148,6 +162,7 @@ def discover(
         pipeline: "cgdl", or the baseline "cox-lmm".
         decomposer: "semi-nmf", "sae" or "simple".
         atoms: The size of CoX-LMM's dictionary. By default, one atom for each word.
+        contrast: Fit CGDL's vectors to what the crops show. Without it they are the paper's bases.
         l1: The penalty on codes, as a share of the residuals' mean norm.
         seed: For the order of the images, the backgrounds and the decomposers.
     """
@@ -186,7 +201,8 @@ def discover_variants(
             message = f"Skipped {len(skipped)} of {total} images. {skipped[0].item}: "
             warnings.warn(message + skipped[0].reason, UnghostWarning, stacklevel=3)
         segmenter = _segmenter(first, loader) if prompts else None
-        cropper = Cropper(work, segmenter, first.crops_per_image, first.seed)
+        # Whole images are what is attributed, so a contrast learns from them too.
+        cropper = Cropper(work, segmenter, first.crops_per_image, first.seed, first.contrast)
         lvlm = loader(model)
         with task_runner(lvlm, ray, workers) as run:
             asker = Asker(lvlm, work, batch_size, run)
@@ -197,17 +213,22 @@ def discover_variants(
             if segmenter and first.concepts is None:
                 artefacts = _of_backgrounds(members, asker, cropper, first.seed)
             plans: dict[str, BagPlan] = {}
+            contrast = None
             if prompts:
                 real = {name: own for name, own in members.items() if name not in artefacts}
                 crops, plans = plan_bags(originals, real, cropper, first.max_crops)
-                asker.question(_queries(crops, plans, prompts), cropper)
+                queries, blank = _queries(crops, plans, prompts), whole("grey", grey())
+                if first.contrast:
+                    queries[blank] = []
+                asker.question(queries, cropper, subjects=first.contrast)
+                contrast = Contrast(asker, blank) if first.contrast else None
 
         results: list[ConceptDictionary | UnghostError] = []
         for settings in variants:
             decompose = Decomposer(settings.decomposer, settings.l1, settings.seed, lvlm.device)
             if settings.pipeline == "cgdl":
                 bags = (fill_bag(c, plan, settings.prompt, asker) for c, plan in plans.items())
-                fit = fit_cgdl(bags, decompose)
+                fit = fit_cgdl(bags, decompose, contrast)
                 fit.missing |= artefacts
             else:
                 fit = fit_cox_lmm(

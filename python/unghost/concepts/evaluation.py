@@ -16,6 +16,8 @@ from torch import Tensor
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.loops import batched, progress
+from unghost.concepts.contrast import without
+from unghost.concepts.controls import Controls
 from unghost.concepts.decomposers import DECOMPOSERS
 from unghost.concepts.dictionary import ConceptDictionary, Stored
 from unghost.concepts.discovery import DiscoverySettings, SharedOptions, discover_variants
@@ -44,7 +46,7 @@ from unghost.data.sources import (
 )
 from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Classes
-from unghost.models.lvlm import DEFAULT_MODEL, LVLM, Loader, ModelLike, Question
+from unghost.models.lvlm import DEFAULT_MODEL, LVLM, ImagePrefix, Loader, ModelLike, Question
 
 _Path = str | os.PathLike[str]
 _LEAST_SHARE = 0.1  # of an image, for a class to be its main subject
@@ -299,12 +301,18 @@ def _measure(
     cases = _Cases(stored, dataset, rng.sample(list(ids), len(ids)), limit)
     rows: list[list[dict[str, Any]]] = [[] for _ in stored]
     curves = [torch.zeros(()) for _ in stored]
+    labelled = [(each.vectors, [c["label"] for c in each.content["concepts"]]) for each in stored]
+    controls = Controls(model, labelled, cases.subjects)
     for batch in batched(cases, batch_size):
-        embeddings = judges.embed([case.image for case in batch])
-        for case, residuals, embedding in zip(batch, _ask(model, batch), embeddings, strict=True):
+        images = [case.image for case in batch]
+        prefixes = model.look(images)
+        seen = zip(batch, prefixes, _ask(model, batch, prefixes), judges.embed(images), strict=True)
+        for case, prefix, residuals, embedding in seen:
             draw = rng.random()
+            controls.add(prefix, residuals["image"], case.label.casefold(), draw)
+            attributed = residuals | {"image": without(residuals["image"], controls.on_grey)}
             for i, each in enumerate(stored):
-                for row in _attribute(each, case, residuals, draw, cases):
+                for row in _attribute(each, case, attributed, draw, cases):
                     if row["words"] and row["mode"] != "text":
                         row["clip_score"] = judges.clip_score(row["words"], embedding)
                     rows[i].append(row)
@@ -314,6 +322,7 @@ def _measure(
     for row, score in zip(worded, scores, strict=True):
         row["bert_score"] = score
 
+    of_controls, controlled = controls.summary()
     content = {
         "model": model.name,
         "dataset": dataset.name,
@@ -323,18 +332,20 @@ def _measure(
         "skipped": cases.skipped,
         "failures": list(failures),
         "fractions": FRACTIONS,
+        "controls": of_controls,
         "results": [
-            summarise(each.content, own, total / cases.counts["used"])
-            for each, own, total in zip(stored, rows, curves, strict=True)
+            summarise(each.content, own, total / cases.counts["used"]) | {"controlled": figures}
+            for each, own, total, figures in zip(stored, rows, curves, controlled, strict=True)
         ],
     }
     return ConceptEvaluation(content, rows, list(dictionaries))
 
 
-def _ask(model: LVLM, batch: Sequence[_Case]) -> list[dict[str, Tensor]]:
+def _ask(
+    model: LVLM, batch: Sequence[_Case], prefixes: Sequence[ImagePrefix]
+) -> list[dict[str, Tensor]]:
     """For each case, the residual under each input mode. Only "image" is blind to the label."""
-    prefixes, labels = model.look([case.image for case in batch]), [case.label for case in batch]
-    opening = SUBJECT_OPENING
+    labels, opening = [case.label for case in batch], SUBJECT_OPENING
     questions = [Question(prefix, SUBJECT, opening) for prefix in prefixes]
     questions += [Question(None, about(label), opening) for label in labels]
     answers = model.read(questions).generate(1)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.text import printable
+from unghost.concepts.attribution import PHRASE_CUT, SUBJECT_CUT
 from unghost.concepts.words import phrase_spans
 from unghost.data.images import shrunk
 from unghost.data.spans import find_span, tokens_in
@@ -22,20 +22,23 @@ if TYPE_CHECKING:
     from unghost.concepts.dictionary import Stored
 
 Ranking = list[tuple[str, float]]
+NO_FIT = "no concept fits"
 _SHOWN_CONCEPTS, _SHOWN_CROPS = 3, 5
 _TABLE_CONCEPTS, _TABLE_TOKENS = 8, 48
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConceptExplanation:
-    """Scores are cosines between concept vectors and the residuals that predict the answer."""
+    """A token scores for a concept if the image activates it there, and it predicts the token."""
 
     question: str
     opening: str
     """What the answer was made to begin with. It is not attributed."""
     tokens: list[str]
     """The rest of the answer."""
-    _residuals: Tensor
+    token_scores: Tensor
+    """[tokens, concepts], in the order of the dictionary's names."""
+    _activations: Tensor  # the same, whatever the token is
     _stored: "Stored"
     _image: Image.Image | None = None
 
@@ -44,14 +47,18 @@ class ConceptExplanation:
         return " ".join(filter(None, (self.opening, "".join(self.tokens).strip())))
 
     @cached_property
-    def token_scores(self) -> Tensor:
-        """[tokens, concepts], in the order of the dictionary's names."""
-        return F.normalize(self._residuals, dim=1) @ self._stored.vectors.T
-
-    @cached_property
     def ranking(self) -> Ranking:
         """(name, score), best first: for the image's subject, or else for the whole answer."""
-        return self._rank(self._main_tokens())
+        if self.opening:  # the first token predicts the noun, whatever word the model puts there
+            return self._ranked(self._activations[0])
+        spans = phrase_spans("".join(self.tokens))
+        content = sorted({i for span in spans for i in tokens_in(self.tokens, span)})
+        return self._rank(content or list(range(len(self.tokens))))
+
+    @property
+    def concept(self) -> str | None:
+        """The first of `ranking`, or `None` if no concept fits."""
+        return _winner(self.ranking, self._cut)
 
     @cached_property
     def phrases(self) -> list[tuple[str, Ranking]]:
@@ -68,12 +75,19 @@ class ConceptExplanation:
             raise UnghostError(f"{words!r} is not in the answer {''.join(self.tokens).strip()!r}.")
         return self._rank(tokens_in(self.tokens, span))
 
+    def concept_of(self, words: str) -> str | None:
+        """The first of `phrase(words)`, or `None` if no concept fits."""
+        return _winner(self.phrase(words))
+
     def to_dict(self, top: int = 3) -> dict[str, Any]:
         """The best concepts for the answer, with their words and crops, and for each part of it."""
         top = checks.whole_number(top, "top")
 
         def best(ranking: Ranking) -> list[dict[str, Any]]:
             return [{"name": name, "score": score} for name, score in ranking[:top]]
+
+        def part(text: str, ranking: Ranking) -> dict[str, Any]:
+            return {"text": text, "concept": _winner(ranking), "ranking": best(ranking)}
 
         def grounded(entry: dict[str, Any]) -> dict[str, Any]:
             concept = self._concepts[entry["name"]]
@@ -86,12 +100,10 @@ class ConceptExplanation:
             "model": self._stored.content["model"],
             "question": self.question,
             "answer": self.answer,
+            "concept": self.concept,
             "ranking": [grounded(entry) for entry in best(self.ranking)],
-            "phrases": [{"text": text, "ranking": best(own)} for text, own in self.phrases],
-            "tokens": [
-                {"text": token, "ranking": best(self._rank([i]))}
-                for i, token in enumerate(self.tokens)
-            ],
+            "phrases": [part(text, own) for text, own in self.phrases],
+            "tokens": [part(token, self._rank([i])) for i, token in enumerate(self.tokens)],
         }
 
     def png(self) -> bytes:
@@ -106,15 +118,14 @@ class ConceptExplanation:
     def _concepts(self) -> dict[str, dict[str, Any]]:
         return {concept["name"]: concept for concept in self._stored.content["concepts"]}
 
-    def _main_tokens(self) -> list[int]:
-        if self.opening:
-            return [0]  # it predicts the noun, whatever word the model then puts first
-        spans = phrase_spans("".join(self.tokens))
-        content = sorted({i for span in spans for i in tokens_in(self.tokens, span)})
-        return content or list(range(len(self.tokens)))
+    @property
+    def _cut(self) -> float:
+        return SUBJECT_CUT if self.opening else PHRASE_CUT
 
     def _rank(self, tokens: list[int]) -> Ranking:
-        scores = self._stored.vectors @ F.normalize(self._residuals[tokens].mean(0), dim=0)
+        return self._ranked(self.token_scores[tokens].amax(0))
+
+    def _ranked(self, scores: Tensor) -> Ranking:
         concepts = self._stored.content["concepts"]
         order = scores.argsort(descending=True, stable=True).tolist()
         return [(concepts[i]["name"], float(scores[i])) for i in order]
@@ -122,7 +133,8 @@ class ConceptExplanation:
     def _figure(self) -> "Figure":
         from matplotlib.figure import Figure
 
-        best, names = self.ranking[:_SHOWN_CONCEPTS], list(self._concepts)
+        best = [each for each in self.ranking[:_SHOWN_CONCEPTS] if each[1] >= self._cut]
+        names = list(self._concepts)
         tabled = self.token_scores.amax(0).topk(min(_TABLE_CONCEPTS, len(names))).indices.tolist()
         heights = (1.35 * max(len(best), 2), 1.1 + 0.2 * len(tabled))
         figure = Figure(figsize=(9, sum(heights) + 0.5), layout="constrained")
@@ -134,12 +146,16 @@ class ConceptExplanation:
             axes = left.subplots()
             axes.imshow(shrunk(image, 600))
             axes.set_axis_off()
-        rows = top.subfigures(len(best), 1, squeeze=False)[:, 0]
-        for row, (name, score) in zip(rows, best, strict=True):
+        rows = top.subfigures(max(len(best), 2), 1, squeeze=False)[:, 0]
+        for row, (name, score) in zip(rows, best, strict=False):
             self._draw_concept(row, name, score)
+        if not best:
+            top.text(0.5, 0.5, NO_FIT.capitalize(), ha="center", va="center")
         axes, tokens = bottom.subplots(), [printable(t, 14) for t in self.tokens[:_TABLE_TOKENS]]
         table = self.token_scores[:_TABLE_TOKENS, tabled].T.tolist()
-        figure.colorbar(axes.imshow(table, cmap="inferno", aspect="auto"), label="cosine")
+        most = max(float(self.token_scores.max()), 3 * PHRASE_CUT)  # so that no fit stays dark
+        drawn = axes.imshow(table, cmap="inferno", aspect="auto", vmin=0, vmax=most)
+        figure.colorbar(drawn, label="score")
         axes.set_xticks(range(len(tokens)), tokens, rotation=45, ha="right")
         axes.set_yticks(range(len(tabled)), [printable(names[i], 24) for i in tabled])
         return figure
@@ -156,4 +172,10 @@ class ConceptExplanation:
 
     def __repr__(self) -> str:
         best = ", ".join(f"{name!r}: {score:.2f}" for name, score in self.ranking[:3])
-        return f"ConceptExplanation({self.answer!r}, {{{best}}})"
+        verdict = f"{{{best}}}" if self.concept else NO_FIT
+        return f"ConceptExplanation({self.answer!r}, {verdict})"
+
+
+def _winner(ranking: Ranking, cut: float = PHRASE_CUT) -> str | None:
+    name, score = ranking[0]
+    return name if score >= cut else None

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from unghost._utils.loops import progress
+from unghost.concepts.contrast import Starts, contrasted, without
 from unghost.concepts.crops import Crop, Cropper, Original
 from unghost.concepts.decomposers import Decomposer, Factors
 from unghost.concepts.metrics import instability, zero_codes
@@ -63,6 +64,20 @@ class Bag:
     borrowed: int
 
 
+class Contrast:
+    """Fits a bag's atom to what its crops add to the same words on a grey picture."""
+
+    def __init__(self, asker: Asker, grey: Crop) -> None:
+        self._asker, self._grey = asker, asker.subject(grey)
+        self._starts = Starts(asker.model)
+
+    def added(self, bag: Bag) -> Tensor:
+        return without(torch.stack([self._asker.subject(crop) for crop in bag.crops]), self._grey)
+
+    def vector(self, concept: str, atom: Tensor, added: Tensor, present: Tensor) -> Tensor:
+        return contrasted(self._starts([concept], atom[None])[0], added, present)
+
+
 def plan_bags(
     originals: Sequence[Original],
     members: Mapping[str, Collection[int]],
@@ -107,25 +122,33 @@ def fill_bag(concept: str, plan: BagPlan, prompt: str, asker: Asker) -> Bag:
     )
 
 
-def fit_cgdl(bags: Iterable[Bag], decompose: Decomposer) -> Fit:
-    """Two bases for each bag, of which one is the concept."""
+def fit_cgdl(bags: Iterable[Bag], decompose: Decomposer, contrast: Contrast | None) -> Fit:
+    """Two bases for each bag, of which one is the concept, or is where its contrast starts."""
     fit = Fit()
     folds: tuple[list[Tensor], list[Tensor]] = ([], [])
     for chunk in _chunks(bags, fit):
         whole = [(bag.residuals, bag.present) for bag in chunk]
+        added = {bag.concept: contrast.added(bag) for bag in chunk} if contrast else {}
         for bag, factors in zip(chunk, _factorise(whole, decompose), strict=True):
             fit.zero_codes += zero_codes(factors.codes)
             fit.codes += factors.codes.numel()
-            if found := _concept(bag, factors):
-                fit.found.append(found)
-            else:
+            if not (found := _concept(bag, factors)):
                 fit.missing[bag.concept] = "Neither basis is active on its positive crops."
+            elif contrast:
+                fit.found.append(_contrasted(found, bag, added[bag.concept], contrast))
+            else:
+                fit.found.append(found)
         splits = [(bag, _first_half(bag.crops)) for bag in chunk]
         splits = [(b, half) for b, half in splits if b.present[half].any() & b.present[~half].any()]
         for side, vectors in enumerate(folds):
             parts = [(b.residuals[half == side], b.present[half == side]) for b, half in splits]
-            for (_, present), each in zip(parts, _factorise(parts, decompose), strict=True):
-                vectors.append(each.atoms[positive_basis(each.codes, present)])
+            for (bag, half), each in zip(splits, _factorise(parts, decompose), strict=True):
+                present = bag.present[half == side]
+                vector = each.atoms[positive_basis(each.codes, present)]
+                if contrast:
+                    rows = added[bag.concept][half == side]
+                    vector = contrast.vector(bag.concept, vector, rows, present)
+                vectors.append(vector)
     if folds[0]:
         fit.stability = instability(torch.stack(folds[0]), torch.stack(folds[1]))
     return fit
@@ -165,6 +188,15 @@ def _concept(bag: Bag, factors: Factors) -> Found | None:
         len(bag.crops) - positives,
         {crop.original for crop, present in zip(bag.crops, bag.present, strict=True) if present},
     )
+
+
+def _contrasted(found: Found, bag: Bag, added: Tensor, contrast: Contrast) -> Found:
+    """Its top crops are now the positives that the new vector scores best."""
+    vector = contrast.vector(bag.concept, found.vector, added, bag.present)
+    scores = added @ vector
+    order = scores.argsort(descending=True, stable=True)
+    best = order[bag.present[order]][:_TOP_CROPS].tolist()
+    return replace(found, vector=vector, crops=[(bag.crops[i], float(scores[i])) for i in best])
 
 
 def _chunks(bags: Iterable[Bag], fit: Fit) -> Iterator[list[Bag]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from unghost.concepts.words import is_repeating, named
@@ -81,6 +82,19 @@ def judge(
     endings = [_forced(c, bool(v)) for c, v in zip(concepts, verdicts, strict=True)]
     forced = dialogue.force(endings)
     return [(a.text, v, f.residuals) for a, v, f in zip(answers, verdicts, forced, strict=True)]
+
+
+def subjects(model: LVLM, prefixes: Sequence[ImagePrefix]) -> Tensor:
+    """For each image, the residual that predicts its subject, after words that name none."""
+    dialogue = model.read([Question(prefix, SUBJECT, SUBJECT_OPENING) for prefix in prefixes])
+    return dialogue.next_residuals()
+
+
+def unseen(model: LVLM, prompt: str, concepts: Sequence[str]) -> Tensor:
+    """For each concept, the row that a positive crop would have with no image at all."""
+    dialogue = model.read([Question(None, guided(prompt, concept)) for concept in concepts])
+    forced = dialogue.force([_forced(concept, True) for concept in concepts])
+    return torch.stack([answer.residuals.mean(0) for answer in forced])
 
 
 def _forced(concept: str, present: bool) -> tuple[str, str]:

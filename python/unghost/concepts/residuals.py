@@ -78,16 +78,19 @@ class Asker:
         (pieces, size), data = self._work[self._key(prompts.CAPTION, original.digest)]
         return Caption(pieces, self._unpack(data), tuple(size))
 
-    def question(self, queries: Mapping[Crop, Sequence[Guided]], cropper: Cropper) -> None:
-        """Encode each crop once, and put all of its guided prompts to the model."""
-        todo = [
-            (crop, new)
-            for crop, asked in queries.items()
-            if (new := [q for q in asked if self._verdict_key(crop, q) not in self._work])
-        ]
+    def question(
+        self, queries: Mapping[Crop, Sequence[Guided]], cropper: Cropper, *, subjects: bool = False
+    ) -> None:
+        """Encode each crop once, put all of its guided prompts, and maybe ask for its subject."""
+        todo = []
+        for crop, asked in queries.items():
+            new = [query for query in asked if self._verdict_key(crop, query) not in self._work]
+            lacks_subject = subjects and self._subject_key(crop) not in self._work
+            if new or lacks_subject:
+                todo.append((crop, new, self._subject_key(crop) if lacks_subject else None))
         rows = (
-            (cropper.draw(crop), [(self._verdict_key(crop, q), q) for q in new])
-            for crop, new in todo
+            (cropper.draw(crop), [(self._verdict_key(crop, q), q) for q in new], subject)
+            for crop, new, subject in todo
         )
         ask = partial(_question, at_once=self._batch_size * _QUESTIONS_PER_IMAGE)
         self._store("Asking about crops", ask, rows, len(todo))
@@ -96,6 +99,10 @@ class Asker:
         """What the model said of a crop, and the mean residual of that answer."""
         (_, present), data = self._work[self._verdict_key(crop, query)]
         return present, self._unpack(data)[0]
+
+    def subject(self, crop: Crop) -> Tensor:
+        """The residual that predicts what a crop shows."""
+        return self._unpack(self._work[self._subject_key(crop)][1])[0]
 
     def _store(
         self, stage: str, ask: Callable[..., Iterable[_Records]], rows: Iterable[object], total: int
@@ -110,6 +117,9 @@ class Asker:
 
     def _verdict_key(self, crop: Crop, query: Guided) -> bytes:
         return self._key(prompts.guided(*query), crop.digest)
+
+    def _subject_key(self, crop: Crop) -> bytes:
+        return self._key(f"{prompts.SUBJECT} {prompts.SUBJECT_OPENING}", crop.digest)
 
     def _key(self, prompt: str, digest: str) -> bytes:
         return key("answer", self._author, prompt, digest)
@@ -138,12 +148,16 @@ def _describe(
 
 
 def _question(
-    batch: Sequence[tuple[Image.Image, Sequence[tuple[bytes, Guided]]]], model: LVLM, at_once: int
+    batch: Sequence[tuple[Image.Image, Sequence[tuple[bytes, Guided]], bytes | None]],
+    model: LVLM,
+    at_once: int,
 ) -> Iterator[_Records]:
-    crops, queries = zip(*batch, strict=True)
+    """Each crop comes with its guided prompts' keys, and that of its subject if it is wanted."""
+    crops, queries, subjects = zip(*batch, strict=True)
+    prefixes = model.look(crops)
     rows = [
         (name, Question(prefix, prompts.guided(prompt, concept)), concept)
-        for prefix, asked in zip(model.look(crops), queries, strict=True)
+        for prefix, asked in zip(prefixes, queries, strict=True)
         for name, (prompt, concept) in asked
     ]
     results: _Records = []
@@ -153,6 +167,9 @@ def _question(
         for name, (text, present, residuals) in zip(keys, judged, strict=True):
             results.append((name, [text, present], _pack(residuals.mean(0))))
     yield results
+    if wanted := {name: prefix for name, prefix in zip(subjects, prefixes, strict=True) if name}:
+        said = prompts.subjects(model, list(wanted.values()))
+        yield [(name, None, _pack(row)) for name, row in zip(wanted, said, strict=True)]
 
 
 def _pack(residuals: Tensor) -> bytes:

@@ -24,6 +24,14 @@ FILES = (*accounts.FILES, _CURVES)
 _DRAWN_DICTIONARIES = 8
 _MODES = ("random", "text", "image", "combined")
 _SCORES = {"top1": "Top-1 attribution", "clip_score": "CLIPScore", "bert_score": "BERTScore"}
+_CONTROLLED = {"top1": "Top-1", "plain_top1": "Top-1 by plain cosine", "auroc": "AUROC"}
+_FITS = {
+    "own_name": "Its own name",
+    "other_name": "Another name (lower)",
+    "on_grey": "Its name on grey (lower)",
+    "subject": "Its subject",
+    "other_subject": "Another subject (lower)",
+}
 _Rows = Sequence[dict[str, Any]]
 
 
@@ -72,6 +80,8 @@ class ConceptEvaluation(accounts.Tabled):
 
 def title(settings: dict[str, Any]) -> str:
     prompt = [settings["prompt"]] if settings["pipeline"] == "cgdl" else []
+    if prompt and settings.get("contrast") is False:
+        prompt.append("no-contrast")
     return ", ".join([settings["pipeline"], settings["decomposer"], *prompt])
 
 
@@ -110,6 +120,8 @@ def _markdown(content: dict[str, Any]) -> Iterator[str]:
     for name, heading in _SCORES.items():
         cells = ([_score_cell(result[name][m], name) for m in _MODES] for result in results)
         yield from _section(heading, _MODES, results, cells)
+    if content["controls"]:
+        yield from _against_controls(results, content["controls"])
     areas = ([_areas(result[curve]) for curve in ("deletion", "insertion")] for result in results)
     heading = "Mean probability along the curves, for the top 1, 2 and 3 concepts"
     yield from _section(heading, ("C-Deletion", "C-Insertion"), results, areas)
@@ -119,6 +131,24 @@ def _markdown(content: dict[str, Any]) -> Iterator[str]:
         problems += [f"{result['title']}: {n} has no words." for n in result["without_words"]]
     if problems:
         yield from ("", "## Missing", "", *(f"- {markdown_text(line)}" for line in problems))
+
+
+def _against_controls(results: _Rows, controls: _Rows) -> Iterator[str]:
+    figures = [result["controlled"] for result in results]
+    names = [name for name in _CONTROLLED if name in figures[0]]
+    cells = [[f"{own[n]:.1%} ({_lead_cell(own['lead'][n])})" for n in names] for own in figures]
+    cells += [[f"{control[name]:.1%}" for name in names] for control in controls]
+    titled = [*results, *({"title": f"control: {each['title']}"} for each in controls)]
+    heading = "Against vectors made with no image, with the lead over the best of them"
+    yield from _section(heading, [_CONTROLLED[name] for name in names], titled, cells)
+    kinds = [kind for kind in _FITS if kind in figures[0]["fits"]]
+    shares = ([f"{own['fits'][kind]:.0%}" for kind in kinds] for own in figures)
+    yield from _section("How often a concept fits", [_FITS[k] for k in kinds], results, shares)
+
+
+def _lead_cell(lead: dict[str, Any]) -> str:
+    margin = "" if lead["margin"] is None else f" ± {100 * lead['margin']:.1f}"
+    return f"{100 * lead['mean']:+.1f}{margin}"
 
 
 def _section(heading: str, header: Sequence[str], results: _Rows, cells: Any) -> list[str]:

@@ -70,6 +70,11 @@ class ChatTemplate:
         ids = self._encode(self._image_end + rest)
         return ids[ids.index(self.image_id) + 1 :]
 
+    def first_token(self, word: str) -> int:
+        tokens = self._encode(f"a {word}")[len(self._anchor) :]
+        # The joining space may be a token of its own.
+        return next((token for token in tokens if self.decode([token]) != " "), tokens[-1])
+
     def decode(self, tokens: Sequence[int]) -> str:
         ids = self._anchor + [token for token in tokens if token not in self._special]
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False).partition("a")[2]
@@ -125,7 +130,7 @@ class Answer:
 
 
 class Dialogue:
-    """A batch of turns. Both methods start from the same prefill, as often as wanted."""
+    """A batch of turns. Every method starts from the same prefill, as often as wanted."""
 
     def __init__(self, family: Family, template: ChatTemplate, turns: Sequence[Question]) -> None:
         self._family, self._template, self._turns = family, template, turns
@@ -193,6 +198,18 @@ class Dialogue:
             self._answer(ending, output[len(row) - len(ending) : len(row)])
             for output, row, ending in zip(outputs, rows, endings, strict=True)
         ]
+
+    def next_residuals(self) -> Tensor:
+        """What predicts the token after each opening, even if it ends the turn: [rows, width]."""
+        return self._answer([], self._last).residuals
+
+    def repeat(self, answers: Sequence[Answer]) -> list[Answer]:
+        """Make each row say a generated answer token for token, which its text may not spell."""
+        rows = [answer.tokens for answer in answers]
+        with self._family.running():
+            outputs = DecoderBatch(self._family, self._caches).read(rows)
+        residuals = torch.cat([self._last[:, None], outputs], 1)
+        return [self._answer(t, r[: len(t)]) for t, r in zip(rows, residuals, strict=True)]
 
     def _script(self, row: int, lead_in: str, ending: str) -> tuple[KVCache, list[int], list[int]]:
         """The part of the prefill that holds, the tokens to read after it, and the ending's."""

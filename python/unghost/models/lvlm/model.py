@@ -112,6 +112,10 @@ class LVLM(Model):
         """The output head's direction for each token: float32 [tokens, width]."""
         return self._model.get_output_embeddings().weight.detach()[list(tokens)].float()
 
+    def first_token(self, word: str) -> int:
+        """The token that a word begins with in running text."""
+        return self._template.first_token(word)
+
     def token_text(self, token: int) -> str:
         """As it reads in running text, with any leading space; empty for a special token."""
         return self._template.decode([int(token)])

@@ -1,0 +1,38 @@
+"""How much of an answer's tokens each concept accounts for."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unghost.concepts.contrast import without
+from unghost.models.lvlm import LVLM, Answer
+
+# Chosen with SmolVLM-256M, on the photos that bench/concepts.py discovers in.
+PHRASE_CUT, SUBJECT_CUT = 0.08, 0.12  # the least score of a concept that fits
+_UNRELATED, _RELATED = 0.25, 0.6  # of the way from a vector's mean logit to its largest
+_RIVAL = 0.8  # of the best concept's share: "cat" is related to a dog, but belongs to a cat
+_VECTORS_AT_ONCE = 64  # each has a logit for the whole vocabulary
+
+
+class Attributor:
+    def __init__(self, model: LVLM, vectors: Tensor) -> None:
+        self._model, self._vectors = model, vectors
+        chunks = map(model.logits, vectors.split(_VECTORS_AT_ONCE))
+        ends = [torch.stack([logits.mean(1), logits.amax(1)]) for logits in chunks]
+        self._mean, self._peak = torch.cat(ends, 1)
+
+    def __call__(self, answer: Answer, on_grey: Answer | None) -> tuple[Tensor, Tensor]:
+        """Scores and activations, [tokens, concepts]. `on_grey` is `None` if there is no image."""
+        residuals = answer.residuals
+        added = without(residuals, on_grey.residuals) if on_grey else F.normalize(residuals, dim=1)
+        activations = added @ self._vectors.T
+        return activations.relu() * self._relevance(answer.tokens), activations
+
+    def _relevance(self, tokens: Sequence[int]) -> Tensor:
+        """1 for the tokens that a vector predicts, and 0 for those that it does not."""
+        logits = self._model.unembedding(tokens).cpu() @ self._vectors.T
+        share = (logits - self._mean) / (self._peak - self._mean).clamp_min(1e-12)
+        related = ((share - _UNRELATED) / (_RELATED - _UNRELATED)).clamp(0, 1)
+        return related * (share >= _RIVAL * share.amax(1, keepdim=True))
