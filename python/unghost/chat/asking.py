@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unghost._utils.loops import batched, shared_length
-from unghost.chat.phrases import with_article
+from unghost.chat.phrases import Mention, with_article
 from unghost.chat.sight import Sight, Statement, Verdict
 
 
@@ -29,20 +29,24 @@ class Probe:
             return cls(tokens, [yes, lower[1]], [no, lower[2]])
         return cls(tokens, [yes], [no])
 
-    def margin(self, sight: Sight, final: Tensor) -> Tensor:
-        """The log-odds of yes, given the outputs for its tokens."""
-        logits = sight.model.logits(final[-1])
-        return logits[self.yes].logsumexp(0) - logits[self.no].logsumexp(0)
-
 
 def ask(sight: Sight, statements: Sequence[Statement]) -> list[Verdict]:
     """The probability of yes against no."""
-    probes = [Probe.of(sight, m.claim, m.plural) for s in statements for m in s.mentions]
-    margins = []
-    for batch in batched(probes, sight.rows_at_once):
-        states = sight.inspection.read([probe.tokens for probe in batch])
-        margins += [p.margin(sight, s.final) for p, s in zip(batch, states, strict=True)]
-    return [Verdict(chance) for chance in torch.stack(margins).cpu().double().sigmoid().tolist()]
+    mentions = [mention for statement in statements for mention in statement.mentions]
+    return [Verdict(chance) for chance in margins(sight, mentions).sigmoid().tolist()]
+
+
+def margins(sight: Sight, mentions: Sequence[Mention]) -> Tensor:
+    """The log-odds of yes for each claim, in float64 on the CPU. Each is asked once."""
+    claims = [(mention.claim, mention.plural) for mention in mentions]
+    found = {}
+    for batch in batched(list(dict.fromkeys(claims)), sight.rows_at_once):
+        probes = [Probe.of(sight, *claim) for claim in batch]
+        states = sight.inspection.read([probe.tokens for probe in probes])
+        logits = sight.model.logits(torch.stack([own[-1] for own in states]))
+        for claim, probe, own in zip(batch, probes, logits, strict=True):
+            found[claim] = own[probe.yes].logsumexp(0) - own[probe.no].logsumexp(0)
+    return torch.stack([found[claim] for claim in claims]).cpu().double()
 
 
 def _fork(first: list[int], second: list[int]) -> tuple[list[int], int, int]:

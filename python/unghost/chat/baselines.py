@@ -40,7 +40,7 @@ def lens(sight: Sight, statements: Sequence[Statement]) -> list[Verdict]:
         for span in (inspection.span(s.question, s.answer, m.start, m.end) for m in s.mentions)
     ]
     parts = []
-    for states in inspection.image.final.split(_STATES_AT_ONCE):
+    for states in inspection.image_states.split(_STATES_AT_ONCE):
         logits = model.logits(states)
         spread, mean = torch.std_mean(logits, -1)
         parts.append((torch.stack([logits[:, p].mean(-1) for p in phrases]) - mean) / spread)
@@ -53,7 +53,7 @@ def tam(sight: Sight, statements: Sequence[Statement]) -> list[Verdict]:
     maps = []
     for turn in _turns(sight, statements):
         words = sight.model.unembedding(turn.tokens)
-        on_image = (words @ sight.inspection.image.final.T).relu()
+        on_image = (words @ sight.inspection.image_states.T).relu()
         on_text, ids = (words @ turn.final.T).relu(), torch.tensor(turn.tokens)
         for span in turn.spans:
             own = [
@@ -92,4 +92,4 @@ def _turns(sight: Sight, statements: Sequence[Statement]) -> Iterator[_Turn]:
         rows = [inspection.tokens(s.question, s.answer) for s in batch]
         for s, row, states in zip(batch, rows, inspection.read(rows), strict=True):
             spans = [inspection.span(s.question, s.answer, m.start, m.end) for m in s.mentions]
-            yield _Turn(row, states.final, spans)
+            yield _Turn(row, states, spans)

@@ -24,7 +24,8 @@ def load_checkpoint(
 ) -> Any:
     """A missing weight would be left random, so it is an error unless its prefix is `unused`."""
     folder = hub.download_weights(name, hub.TRANSFORMERS_WEIGHTS, allow_pickle, also=_READ_TOO)
-    with hub.explained(name), quiet_transformers():
+    # Weights that were made in the caller's inference mode could give no gradients.
+    with hub.explained(name), quiet_transformers(), torch.inference_mode(False):
         model, report = kind.from_pretrained(
             folder,
             dtype=dtype,

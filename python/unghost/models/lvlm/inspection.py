@@ -1,13 +1,14 @@
-"""A chat model's inner states on one image, and their gradients back to the image's patches."""
+"""A chat model's outputs on one image, and their gradients back to the image's patches."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from unghost._utils.errors import UnghostError
 from unghost._utils.loops import shared_length
 from unghost.models.lvlm.decoder import DecoderBatch, KVCache
 from unghost.models.lvlm.dialogue import ChatTemplate, ImagePrefix, Question, fitting
@@ -16,26 +17,20 @@ from unghost.models.lvlm.tiles import EncodedImage
 from unghost.models.runtime import fast_linear_layers, plain_computation
 
 
-@dataclass(frozen=True, eq=False)
-class States:
-    """Float32 [tokens, width], on the model's device."""
-
-    middle: Tensor  # the residual stream, halfway through the layers
-    final: Tensor  # what the output head reads
-
-
 class Inspection:
-    """One image as the language model read it. Any number of turns go on from there."""
+    """One image as the language model read it. Any number of turns go on from there.
+
+    States are what the output head reads: float32 [tokens, width], on the model's device.
+    """
 
     def __init__(
         self, family: Family, template: ChatTemplate, encoded: EncodedImage, model: object
     ) -> None:
         self._family, self._template, self.encoded = family, template, encoded
-        with self._running() as middle:
+        with self._running():
             batch = DecoderBatch(family, [KVCache()])
-            final = batch.see([encoded])
+            self.image_states = batch.see([encoded])[0, encoded.slots].float()
         self.prefix = ImagePrefix(batch.caches([len(encoded.ids)])[0], model)
-        self.image = States(middle[0][0, encoded.slots].float(), final[0, encoded.slots].float())
 
     def tokens(self, question: str, reply: str = "") -> list[int]:
         """What follows the image in a turn."""
@@ -53,35 +48,68 @@ class Inspection:
             first += 1  # a space that is a token of its own says nothing of the words
         return range(first, max(last, first + 1))
 
-    def read(self, rows: Sequence[Sequence[int]]) -> list[States]:
-        with self._running() as middle:
-            final = DecoderBatch(self._family, [self.prefix.cache] * len(rows)).read(rows)
-        return [
-            States(middle[0][i, : len(row)].float(), final[i, : len(row)].float())
-            for i, row in enumerate(rows)
-        ]
+    def read(self, rows: Sequence[Sequence[int]]) -> list[Tensor]:
+        """The states at each row's tokens."""
+        with self._running():
+            states = DecoderBatch(self._family, [self.prefix.cache] * len(rows)).read(rows)
+        return [states[i, : len(row)].float() for i, row in enumerate(rows)]
+
+    def patch_gradients(
+        self, shown: EncodedImage, turns: Iterable[tuple[Sequence[int], Tensor]]
+    ) -> Tensor:
+        """[turns, vision width]: what to add to every patch, to raise each turn's score.
+
+        A turn is its tokens after `shown`, and the weights that its last states are scored with.
+        The gradient is taken halfway up the language model, averaged over the image tokens, and
+        handed straight to the connector. The lower layers would mostly add noise.
+        """
+        family = self._family
+        if any(weight.is_inference() for weight in family.model.parameters()):
+            raise UnghostError(
+                "The maps need gradients, which a model that was made in torch.inference_mode() "
+                "cannot give: load it outside that mode."
+            )
+        with self._running():
+            with _differentiated_from(family.halfway) as inputs:
+                batch = DecoderBatch(family, [KVCache()])
+                batch.see([shown])
+                seen = batch.caches([len(shown.ids)])
+            with torch.enable_grad():
+                patches = self.encoded.patches.detach().requires_grad_()
+                feature = family.connect(self.encoded, patches).float().mean(0)
+
+            gradients = []
+            for tokens, weights in turns:  # one by one, so that memory does not grow with them
+                with torch.enable_grad():
+                    batch = DecoderBatch(family, seen)
+                with _differentiated_from(family.halfway):
+                    score = (batch.read([tokens])[0, -len(weights) :] * weights).sum()
+                (halfway,) = torch.autograd.grad(score, inputs[0], retain_graph=True)
+                # Gemma-3n has four streams, of which the first holds the embeddings.
+                shift = halfway.flatten(0, -3)[0, shown.slots].float().sum(0)
+                (gradient,) = torch.autograd.grad(feature, patches, shift, retain_graph=True)
+                gradients.append(gradient.float().sum(0))
+        return torch.stack(gradients)
 
     @contextmanager
-    def _running(self) -> Iterator[list[Tensor]]:
-        layers, device = self._family.layers, self._family.device
-        with (
-            plain_computation(device),
-            self._family.running(),
-            fast_linear_layers(device),
-            _outputs_of(layers[(len(layers) - 1) // 2]) as middle,
-        ):
-            yield middle
+    def _running(self) -> Iterator[None]:
+        device = self._family.device
+        with plain_computation(device), self._family.running(), fast_linear_layers(device):
+            yield
 
 
 @contextmanager
-def _outputs_of(layer: nn.Module) -> Iterator[list[Tensor]]:
-    outputs: list[Tensor] = []
+def _differentiated_from(layer: nn.Module) -> Iterator[list[Tensor]]:
+    """Autograd records from this layer's input on. Yields that input, once the layer has run."""
+    inputs: list[Tensor] = []
     thread = threading.get_ident()
 
-    def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-        if threading.get_ident() == thread:  # the user's model may serve others meanwhile
-            state = output[0] if isinstance(output, tuple) else output
-            outputs.append(state if state.ndim == 3 else state[0])  # Gemma-3n has four streams
+    def start(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if threading.get_ident() != thread:  # the user's model may serve others meanwhile
+            return None
+        torch.set_grad_enabled(True)
+        inputs.append(args[0].detach().requires_grad_())
+        return inputs[-1], *args[1:]
 
-    with layer.register_forward_hook(keep):
-        yield outputs
+    with torch.no_grad(), layer.register_forward_pre_hook(start):
+        yield inputs

@@ -116,6 +116,10 @@ class LVLM(Model):
         """The token that a word begins with in running text."""
         return self._template.first_token(word)
 
+    def mean_unembedding(self) -> Tensor:
+        """The mean of `unembedding` over the vocabulary."""
+        return self._model.get_output_embeddings().weight.detach().mean(0).float()
+
     def token_text(self, token: int) -> str:
         """As it reads in running text, with any leading space; empty for a special token."""
         return self._template.decode([int(token)])

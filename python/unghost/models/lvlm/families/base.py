@@ -48,6 +48,13 @@ class Family:
         return self.decoder.layers
 
     @property
+    def halfway(self) -> nn.Module:
+        """The first layer past the middle, or the last that makes its own keys of the image."""
+        count = len(self.layers)
+        own_keys = count - (getattr(self.decoder.config, "num_kv_shared_layers", 0) or 0)
+        return self.layers[min(count // 2 + 1, own_keys - 1)]
+
+    @property
     def placeholder(self) -> str:
         """What the chat template writes for an image."""
         return self.image_token
