@@ -61,7 +61,7 @@ def test_the_map_is_each_patchs_cosine_with_the_subjects_direction(built, kind):
     grid = torch.tensor(gaussian_filter(grid, 0.055 * side, mode="constant", truncate=8))
     result = ChatExplainer.from_model(model, processor).explain(IMAGE, answer="A dog, a black cat.")
     phrase = result.phrase("cat")
-    expected = (grid - grid.min()) / (grid.max() - grid.min()) * phrase.grounding
+    expected = ((grid - grid.min()) / (grid.max() - grid.min())) ** 3 * phrase.grounding
     torch.testing.assert_close(phrase.grid, expected.float(), atol=1e-3 * phrase.grounding, rtol=0)
 
 

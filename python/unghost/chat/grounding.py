@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from unghost.attribution.grids import smooth_to_mean
+from unghost.attribution.grids import min_max, smooth_to_mean
 from unghost.chat.asking import margins
 from unghost.chat.phrases import with_article
 from unghost.chat.sight import Sight, Statement, Verdict
@@ -24,7 +24,8 @@ def ground(sight: Sight, statements: Sequence[Statement]) -> list[Verdict]:
     mentions = [mention for statement in statements for mention in statement.mentions]
     scores = (margins(sight, mentions) - YES_BIAS).sigmoid().tolist()
     subjects = list(dict.fromkeys(mention.subject for mention in mentions))
-    grids = dict(zip(subjects, locate(sight, subjects), strict=True))
+    # Cubed, so that the rest of the photo is dark. The order of the cells stays.
+    grids = dict(zip(subjects, min_max(locate(sight, subjects), -math.inf) ** 3, strict=True))
     return [Verdict(score, grids[m.subject]) for score, m in zip(scores, mentions, strict=True)]
 
 
