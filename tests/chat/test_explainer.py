@@ -105,6 +105,40 @@ def test_named_phrases_are_judged_whatever_they_are(chat):
 
 
 @pytest.mark.parametrize(
+    ("before", "said", "after", "asked"),
+    [
+        ("दो कुत्ते और एक ", "कुत्ता", " है", "कुत्ता"),  # the two differ in a vowel sign
+        ("มีสุนัขอยู่", "ที่นี่", "", "ที่นี่"),
+        ("안개 속의 ", "개", "", "개"),
+        ("这是", "iPhone", "手机", "iPhone"),
+        ("A ", "cafe\u0301", ".", "caf\xe9"),
+        ("A C book on ", "C++", ".", "C++"),
+        ("For $5, or ", "5%", " off.", "5%"),
+        ("I see ", "🐶", " here.", "🐶"),
+        ("It is hot. Dog and ", "hot dog", ".", "hot dog"),
+        ("Two ", "hotdogs", ".", "hot dog"),
+        ("A ", "dog", ".", " Dog."),
+    ],
+)
+def test_a_named_phrase_is_judged_whole_where_it_stands(chat, before, said, after, asked):
+    result = chat.explain(IMAGE, answer=before + said + after, phrases=asked, method="ask")
+    phrase = result.phrase(asked)
+    assert (phrase.start, phrase.text, phrase.claim) == (len(before), said, said)
+
+
+def test_a_named_phrase_claims_what_it_would_if_found(chat):
+    asked = {"question": "What colour is the bus?", "answer": "Red.", "method": "ask"}
+    result = chat.explain(IMAGE, **asked, phrases="red")
+    assert result.phrase("red").claim == "red bus"
+    assert result.phrase("red bus") is result.phrase("red")
+
+
+def test_the_subject_of_a_named_phrase_is_not_its_owner(chat):
+    result = chat.explain(IMAGE, answer="The man's red hat.", phrases="man's red hat", method="ask")
+    assert (result.phrases[0].claim, result.phrases[0].subject) == ("man's red hat", "hat")
+
+
+@pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
 def test_the_callers_mode_changes_nothing(chat, mode):
@@ -140,6 +174,7 @@ def test_broken_weights_are_an_error_and_no_map(built, method):
         ({"answer": ""}, "answer is empty"),
         ({"question": "a cat <end_of_utterance>"}, "control token"),
         ({"answer": "a category", "phrases": "cat"}, "does not say 'cat'"),
+        ({"answer": "दो कुत्ते", "phrases": "कुत्ता"}, "does not say"),
         ({"phrases": []}, "phrases is empty"),
         ({"phrases": 3}, "must be text"),
         ({"method": "lense"}, "Did you mean 'lens'"),

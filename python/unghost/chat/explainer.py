@@ -17,7 +17,7 @@ from unghost.chat.methods import DEFAULT_METHOD, METHODS
 from unghost.chat.phrases import Mention, mention_of, mentions
 from unghost.chat.sight import Sight, Statement, Verdict
 from unghost.data.images import ImageLike, load_image
-from unghost.data.spans import find_span
+from unghost.data.spans import find_words
 from unghost.models.lvlm.dialogue import Question
 from unghost.models.lvlm.loading import load_lvlm, wrap_lvlm
 from unghost.models.lvlm.model import LVLM
@@ -135,7 +135,7 @@ class Request:
         _require_text(question, "question")
         if answer is not None:
             _require_text(answer, "answer")
-            _named(answer, wanted or [])
+            _named(answer, question, wanted or [])
         return cls(question, answer, wanted, method, max_tokens)
 
 
@@ -152,7 +152,7 @@ class View:
             said, cut_short = own or self.answer(question, request.max_tokens)
         else:
             said, cut_short = request.answer, False
-        found = mentions(said, question) if wanted is None else _named(said, wanted)
+        found = mentions(said, question) if wanted is None else _named(said, question, wanted)
         (judged,) = self.judge([Statement(question, said, found)], request.method)
         return ChatExplanation(
             image=self.image,
@@ -209,18 +209,14 @@ def answers(
     return [(answer.text.strip(), len(answer.tokens) == max_tokens) for answer in said]
 
 
-def _named(answer: str, phrases: Sequence[str]) -> list[Mention]:
+def _named(answer: str, question: str, phrases: Sequence[str]) -> list[Mention]:
     found = set()
     for words in phrases:
-        at = answer.find(words)  # for scripts that have no spaces between words
-        span = find_span(answer, words) or (
-            at >= 0 and not words.isascii() and (at, at + len(words))
-        )
-        if not span:
+        if not (span := find_words(answer, words)):
             raise UnghostError(
                 f"The answer {answer[:200]!r} does not say {words!r}: give an answer that does."
             )
-        found.add(mention_of(answer, *span))
+        found.add(mention_of(answer, *span, question))
     return sorted(found, key=lambda mention: (mention.start, mention.end))
 
 

@@ -14,7 +14,7 @@ from unghost._utils.claims import Writers, write_numbered
 from unghost._utils.errors import UnghostError
 from unghost.attribution.array_files import write_npz
 from unghost.attribution.grids import resize
-from unghost.data.spans import find_span
+from unghost.data.spans import find_words
 
 FORMAT, FORMAT_VERSION = "unghost-chat", 1
 GROUNDED = 0.5
@@ -77,15 +77,17 @@ class ChatExplanation:
     split: bool
 
     def phrase(self, words: str) -> Phrase:
-        """The phrase that is these words, or else the first that holds them or their plural."""
+        """The phrase that is these words, or holds them or their plural, or else claims them."""
         if not isinstance(words, str):
             raise UnghostError(f"A phrase is text, such as 'dog', not {type(words).__name__}.")
-        spans = [(phrase, find_span(phrase.text, words)) for phrase in self.phrases]
+        spans = [(phrase, find_words(phrase.text, words)) for phrase in self.phrases]
         holding = [(phrase, span) for phrase, span in spans if span]
         if holding:
             # "dog" means the "brown dog" before the "hot dog" or the "dog bed".
             return max(holding, key=lambda found: _fit(*found, words))[0]
-        if find_span(self.answer, words):
+        if claimed := [phrase for phrase in self.phrases if phrase.claim == words]:
+            return claimed[0]
+        if find_words(self.answer, words):
             raise UnghostError(
                 f"{words!r} was not judged, since it claims nothing visible here: to judge it "
                 f"anyway, pass phrases=[{words!r}]."
@@ -150,4 +152,4 @@ class ChatExplanation:
 
 def _fit(phrase: Phrase, span: tuple[int, int], words: str) -> tuple[bool, bool]:
     whole = span == (0, len(phrase.text))
-    return whole, find_span(phrase.subject, words) == (0, len(phrase.subject))
+    return whole, find_words(phrase.subject, words) == (0, len(phrase.subject))

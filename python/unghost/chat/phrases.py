@@ -47,7 +47,7 @@ def mentions(answer: str, question: str = "") -> list[Mention]:
     return found
 
 
-def mention_of(answer: str, start: int, end: int) -> Mention:
+def mention_of(answer: str, start: int, end: int, question: str = "") -> Mention:
     """What a span claims, be it denied, abstract or in another language."""
     text = " ".join(answer[start:end].split())
     if not (0 <= start < end <= len(answer) and text):
@@ -55,7 +55,7 @@ def mention_of(answer: str, start: int, end: int) -> Mention:
             f"Characters {start} to {end} hold no words of the answer, which has {len(answer)}; "
             "name a span within it."
         )
-    if same := [m for m in mentions(answer) if (m.start, m.end) == (start, end)]:
+    if same := [m for m in mentions(answer, question) if (m.start, m.end) == (start, end)]:
         return same[0]
     claim = re.sub(r"(?i)^(?:an?|the) (?=.)", "", text)
     group = _first_group(claim)
@@ -77,6 +77,8 @@ def with_article(noun_phrase: str) -> str:
 def _first_group(noun_phrase: str) -> Chunk | None:
     # After an article that says nothing of number, "bear" and "running dog" are not verbs.
     found = chunks(next(sentences(f"the {noun_phrase}."), []))
+    if [chunk.head.text for chunk in found[1:2]] == ["'s"]:  # "a man's hat" is a hat
+        found = found[2:]
     group = next((chunk for chunk in found if not chunk.head.has("adverb")), None)
     if group is None or group.role != "noun":
         return None
