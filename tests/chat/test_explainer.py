@@ -1,4 +1,6 @@
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from unittest import mock
 
@@ -155,6 +157,28 @@ def test_the_model_is_left_as_it_was(built):
     assert all(module.training for module in model.modules())
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
     assert hooks == [len(module._forward_hooks) for module in model.modules()]
+
+
+def test_a_thread_that_ends_takes_nothing_from_one_that_has_begun(built):
+    """LLaVA's patches come through hooks, which are removed after each pass."""
+    model, processor = built("llava")
+    first, second = (ChatExplainer.from_model(model, processor) for _ in range(2))
+    expected = first.explain(IMAGE, answer="a cat")
+    begun, ended, results = threading.Event(), threading.Event(), []
+
+    def overlap(*_):
+        if threading.current_thread() is threading.main_thread():
+            results.append(pool.submit(second.explain, IMAGE, answer="a cat"))
+            begun.wait(0.3)
+        else:
+            begun.set()
+            ended.wait(10)
+
+    layer = next(x for x in model.model.vision_tower.modules() if isinstance(x, torch.nn.Conv2d))
+    with layer.register_forward_hook(overlap), ThreadPoolExecutor(1) as pool:
+        first.adapter.encode(IMAGE)
+        ended.set()
+    assert_same(*results[0].result().phrases, *expected.phrases)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -100,10 +100,11 @@ class LVLM(Model):
                 f"{self.name} has residuals of width {self.width}, not {tuple(residuals.shape)}."
             )
         head = self._model.get_output_embeddings()
-        # Detached, so that a caller's backward pass leaves no gradient on the model.
-        weights = {name: weight.detach() for name, weight in head.named_parameters()}
         inputs = residuals.to(head.weight.device, self._model.dtype)
-        logits = torch.func.functional_call(head, weights, inputs).float()
+        with self._family.lock:  # the head holds these in place of its own, for the call
+            # Detached, so that a caller's backward pass leaves no gradient on the model.
+            weights = {name: weight.detach() for name, weight in head.named_parameters()}
+            logits = torch.func.functional_call(head, weights, inputs).float()
         if cap := getattr(self._family.decoder.config, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)
         return logits.to(residuals.device)

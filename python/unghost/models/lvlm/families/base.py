@@ -1,10 +1,12 @@
 """What a family of models may change: how it cuts up an image, encodes it, and reads it."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import isqrt
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from PIL import Image
@@ -14,6 +16,7 @@ from unghost.models.lvlm.tiles import WHOLE, Box, EncodedImage, Tile, within
 from unghost.models.runtime import evaluating
 
 _PICTURES_AT_ONCE = 16  # a split photo has up to 37
+_LOCKS: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +75,16 @@ class Family:
     def device(self) -> torch.device:
         return self.model.get_input_embeddings().weight.device
 
+    @property
+    def lock(self) -> "threading.RLock":
+        """Threads take turns, since a pass changes the model's modes and hooks for a while."""
+        return _LOCKS.setdefault(self.model, threading.RLock())
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """The model belongs to the user, and is left as it was."""
         # Not inference mode: callers differentiate the output head at the residuals.
-        with torch.no_grad(), evaluating(self.model):
+        with self.lock, torch.no_grad(), evaluating(self.model):
             yield
 
     # From a photo to patches
