@@ -1,4 +1,5 @@
 import copy
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -95,6 +96,12 @@ def test_its_own_answer_says_whether_it_was_cut_short(chat):
     assert not short.given
     assert long.answer.startswith(short.answer)
     assert not chat.explain(IMAGE, answer=ANSWER, max_tokens=1).cut_short
+
+
+def test_saving_under_the_photos_path(chat, tmp_path):
+    saved = chat.explain(IMAGE, answer="A red bus.").save(tmp_path, name=tmp_path / "bus.jpg")
+    assert saved == json.loads((tmp_path / "bus.json").read_text("utf-8"))
+    assert (saved["image"], saved["phrases"][0]["subject"]) == (str(tmp_path / "bus.jpg"), "bus")
 
 
 def test_an_answer_with_nothing_to_judge(chat):

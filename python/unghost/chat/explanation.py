@@ -51,7 +51,7 @@ class Phrase:
         return resize(self.grid, self._size)
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("text", "start", "end", "claim", "grounding", "doubtful")
+        names = ("text", "start", "end", "claim", "subject", "grounding", "doubtful")
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
@@ -118,7 +118,9 @@ class ChatExplanation:
             "phrases": [phrase.to_dict() for phrase in self.phrases],
         }
 
-    def save(self, folder: str | os.PathLike[str], *, name: str = "chat") -> dict[str, Any]:
+    def save(
+        self, folder: str | os.PathLike[str], *, name: str | os.PathLike[str] = "chat"
+    ) -> dict[str, Any]:
         """Write a figure, an HTML page, any maps' grids, and JSON, which is returned.
 
         `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
@@ -134,7 +136,8 @@ class ChatExplanation:
         if grids := [phrase.grid for phrase in self.phrases if phrase.grid is not None]:
             arrays = {"grids": torch.stack(grids).numpy()}
             files = {**files, "arrays": (".npz", lambda stream: write_npz(stream, arrays))}
-        return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
+        summary = self.to_dict() | {"image": os.fspath(name)}
+        return write_numbered(folder, Path(name).stem, files, summary)
 
     def _repr_html_(self) -> str:
         from unghost.chat.page import draw_html
