@@ -74,7 +74,7 @@ def test_a_phrase_does_not_depend_on_the_others_or_on_the_batch(chat, method):
         singly = chat.explain(IMAGE, answer=ANSWER, method=method)
     for pair in zip(whole.phrases, singly.phrases, strict=True):
         assert_same(*pair)
-    assert (whole.phrases[0].grid is not None) == METHODS[method].has_maps
+    assert (whole.phrases[0].grid is None) == (method in ("ask", "probability"))
 
 
 def test_the_score_depends_on_the_words_and_on_the_image(chat):

@@ -47,7 +47,7 @@ def test_it_gives_what_the_library_does(run_cli, folder, photo, flags, options):
 
 
 def test_the_answer_is_marked_and_cannot_drive_the_terminal(run_cli, folder, photo, monkeypatch):
-    scripted = Method(lambda sight, statements: [Verdict(0.9), Verdict(0.1)], has_maps=False)
+    scripted = Method(lambda sight, statements: [Verdict(0.9), Verdict(0.1)])
     monkeypatch.setitem(METHODS, "ask", scripted)
     flags = ["--answer", "A dog\x1b[2J\nand a red cat.", "--phrase", "dog", "--phrase", "red cat"]
     ran = run_cli("chat", photo, *flags, "--method", "ask", "--model", folder, "--out", "to")

@@ -51,13 +51,13 @@ def script(patch, caption=CAPTION):
 
     def method(name, grid):
         def judge(sight, statements):
-            photo = round(float(sight.inspection.image.final.sum()), 2)
+            photo = round(float(sight.inspection.image_states.sum()), 2)
             found = [(s.answer[m.start : m.end], m.claim) for s in statements for m in s.mentions]
             asked.extend((name, *each) for each in found)
             draws = (random.Random(f"{name}{photo}{each}") for each in found)
             return [Verdict(draw.randint(1, 9) / 10, grid) for draw in draws]
 
-        return Method(judge, has_maps=grid is not None)
+        return Method(judge)
 
     for name in list(METHODS):
         patch.delitem(METHODS, name)
@@ -263,8 +263,8 @@ def test_the_default_is_scored_as_explain_gives_it(model, dataset, monkeypatch):
     heat = explained.phrase("puppy").map.ravel()
     expected = average_precision_score(sample.masks["dog"].ravel(), heat)
     assert rows[0]["probe_pixel_ap"] == pytest.approx(expected, abs=1e-2)
-    for name, method in METHODS.items():
-        assert (rows[0][f"{name}_hit"] is not None) == method.has_maps
+    mapped = {name for name in METHODS if rows[0][f"{name}_hit"] is not None}
+    assert mapped == {"probe", "lens", "tam"}
 
 
 def test_the_command(model, dataset, run_cli, monkeypatch):

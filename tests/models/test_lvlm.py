@@ -189,7 +189,7 @@ def test_features_logits_and_gradients_are_the_librarys(built, kind, split):
     patches, deepstack = (x.clone().requires_grad_() for x in (encoded.patches, encoded.deepstack))
     features = family.connect(encoded, patches)
     batch = DecoderBatch(family, [KVCache()])
-    batch.see([replace(encoded, deepstack=deepstack)], [features])
+    batch.see([replace(encoded, features=features, deepstack=deepstack)])
     rows = [it.lvlm._template.tokens(Question(it.lvlm.prefix(encoded), text)) for text in texts]
     outputs = DecoderBatch(family, batch.caches([len(encoded.ids)]) * 2).read(rows)
 

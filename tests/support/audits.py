@@ -46,4 +46,4 @@ def _by_the_list(sight, statements):
     return verdicts
 
 
-LISTED = Method(_by_the_list, has_maps=True)
+LISTED = Method(_by_the_list)

@@ -7,9 +7,9 @@ from unghost.chat.sight import Method
 
 DEFAULT_METHOD = "probe"
 METHODS = {
-    "probe": Method(ground, has_maps=True),
-    "ask": Method(ask, has_maps=False),
-    "probability": Method(probability, has_maps=False),
-    "lens": Method(lens, has_maps=True),
-    "tam": Method(tam, has_maps=True),
+    "probe": Method(ground),
+    "ask": Method(ask),
+    "probability": Method(probability),
+    "lens": Method(lens),
+    "tam": Method(tam),
 }

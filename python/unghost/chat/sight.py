@@ -80,5 +80,4 @@ def _cells(box: Box, rows: int, columns: int) -> tuple[int, int]:
 @dataclass(frozen=True)
 class Method:
     judge: Callable[[Sight, Sequence[Statement]], list[Verdict]]  # one for each mention, in order
-    has_maps: bool
     revision: int = 1  # runs record it: raise it when results change

@@ -64,12 +64,9 @@ class DecoderBatch:
         self._positions = self._positions + torch.tensor([len(row) for row in rows])
         return self._run(ids, self._family.embed(ids), positions)
 
-    def see(
-        self, images: Sequence[EncodedImage], features: Sequence[Tensor] | None = None
-    ) -> Tensor:
-        """Read an image's prompt into each empty row, as `read` does, with its own `features`."""
-        if features is None:
-            features = [image.features for image in images]
+    def see(self, images: Sequence[EncodedImage]) -> Tensor:
+        """Read an image's prompt into each empty row, as `read` does."""
+        features = torch.cat([image.features for image in images])
         ids = self._pad([image.ids for image in images])
         is_image = torch.zeros(ids.shape, dtype=torch.bool)
         for row, image in enumerate(images):
@@ -77,7 +74,7 @@ class DecoderBatch:
         is_image = is_image.to(ids.device)
         # Gemma 3's image token may lie beyond its table.
         embeddings = self._family.embed(ids.masked_fill(is_image, 0))
-        embeddings = embeddings.index_put((is_image,), torch.cat([*features]).to(embeddings))
+        embeddings = embeddings.index_put((is_image,), features.to(embeddings))
         self._positions = torch.stack([image.positions.max() + 1 for image in images])
         positions = pad_sequence([image.positions.t() for image in images]).transpose(0, -1)
         return self._run(ids, embeddings, positions, **self._family.seeing(images, is_image))
