@@ -34,14 +34,20 @@ def test_tokens_and_phrases_have_their_own_scores(bases):
         given.phrase("cat")
 
 
-@pytest.mark.parametrize("shown", ["cat", "dog", None])
-@pytest.mark.parametrize("said", ["cat", "dog", "wall"])
+@pytest.mark.parametrize("shown", ["cat", "bus", None])
+@pytest.mark.parametrize("said", ["cat", "bus", "wall"])
 def test_a_concept_fits_only_what_is_both_shown_and_said(found, shown, said):
     result = found.explain(scene(77, shown), answer=f"a {said}")
     expected, content = said if said == shown else None, result.to_dict()
     assert result.concept == result.concept_of(said) == expected
     assert content["concept"] == content["phrases"][0]["concept"] == expected
     assert ("no concept fits" in repr(result)) == (expected is None)
+
+
+def test_a_contrast_also_learns_what_comes_with_a_concept(found):
+    """Two of the three images with a dog are mainly of a cat, and none with a bus is."""
+    scores = dict(found.explain(scene(77, "cat")).ranking)
+    assert scores["cat"] > 4 * scores["dog"] > 4 * scores["bus"] + 0.2
 
 
 def test_a_word_that_the_model_did_not_predict_gets_no_concept(bases, monkeypatch):
@@ -63,14 +69,16 @@ def test_a_word_belongs_to_the_concept_that_predicts_it_best():
     cat, dog = DIRECTIONS["cat"], DIRECTIONS["dog"]
     doggish = F.normalize(dog + 0.7 * cat, dim=0)
     said = Answer(" cat", [TOKENS.index("cat")], [" cat"], dog[None])
-    alone, _ = Attributor(ScriptedLVLM(), doggish[None])(said, None)
-    beside, _ = Attributor(ScriptedLVLM(), torch.stack([doggish, cat]))(said, None)
+    alone = Attributor(ScriptedLVLM(), doggish[None]).of_text(said)
+    beside = Attributor(ScriptedLVLM(), torch.stack([doggish, cat])).of_text(said)
     assert alone.item() == pytest.approx(1 / 1.49**0.5)
     assert beside.max() < 1e-6
 
 
-def test_a_name_that_only_the_question_brings_is_not_attributed(found):
-    assert found.explain(scene(77), "What is the dog doing?", answer="A dog").concept is None
+@pytest.mark.parametrize("shown", ["dog", None])
+def test_a_name_from_the_question_fits_only_if_it_is_shown(found, shown):
+    result = found.explain(scene(77, shown), "What is the dog doing?", answer="A dog")
+    assert result.concept == shown
 
 
 def test_an_image_of_no_concept_says_so_and_draws(found):

@@ -23,12 +23,18 @@ class Attributor:
         ends = [torch.stack([logits.mean(1), logits.amax(1)]) for logits in chunks]
         self._mean, self._peak = torch.cat(ends, 1)
 
-    def __call__(self, answer: Answer, on_grey: Answer | None) -> tuple[Tensor, Tensor]:
-        """Scores and activations, [tokens, concepts]. `on_grey` is `None` if there is no image."""
-        residuals = answer.residuals
-        added = without(residuals, on_grey.residuals) if on_grey else F.normalize(residuals, dim=1)
-        activations = added @ self._vectors.T
-        return activations.relu() * self._relevance(answer.tokens), activations
+    def of_text(self, answer: Answer) -> Tensor:
+        """Scores, [tokens, concepts], where there is no image."""
+        activations = F.normalize(answer.residuals, dim=1) @ self._vectors.T
+        return activations.relu() * self._relevance(answer.tokens)
+
+    def of_image(self, answer: Answer, on_grey: Answer, subject: Tensor) -> Tensor:
+        """Likewise. `subject` is each concept's activation where the image's subject is predicted.
+
+        It counts at every token, since an image adds little to a word that was said before.
+        """
+        activations = without(answer.residuals, on_grey.residuals) @ self._vectors.T
+        return activations.maximum(subject).relu() * self._relevance(answer.tokens)
 
     def _relevance(self, tokens: Sequence[int]) -> Tensor:
         """1 for the tokens that a vector predicts, and 0 for those that it does not."""

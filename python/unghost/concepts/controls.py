@@ -72,7 +72,8 @@ class Controls:
         """A dictionary is its vectors and their labels. `subjects` gives each label's class."""
         self._model, self._targets = model, sorted(set(subjects.values()))
         self._grey, self._dark = model.look([grey(), grey(_DARK)])
-        (self.on_grey,) = prompts.subjects(model, [self._grey])
+        self.on_grey, on_dark = prompts.subjects(model, [self._grey, self._dark])
+        self._dark_adds = without(on_dark, self.on_grey)
         self._blind: dict[str, list[Answer]] = {}
 
         def tally(vectors: Tensor, labels: Sequence[str]) -> _Tally:
@@ -101,11 +102,17 @@ class Controls:
             if name not in self._blind:
                 self._blind[name] = self._say([self._grey, self._dark], [name] * 2)
         on_grey, on_dark = self._blind[subject]
-        pairs = {"own_name": (said[0], on_grey), "on_grey": (on_dark, on_grey)}
+        trials = {
+            "own_name": (said[0], on_grey, added),
+            "on_grey": (on_dark, on_grey, self._dark_adds),
+        }
         if others:
-            pairs["other_name"] = said[1], self._blind[names[1]][0]
-        for i, attribute in enumerate(self._attributors):
-            scores = {kind: attribute(*pair)[0].amax(0) for kind, pair in pairs.items()}
+            trials["other_name"] = said[1], self._blind[names[1]][0], added
+        for i, attributor in enumerate(self._attributors):
+            scores = {
+                kind: attributor.of_image(answer, blind, self._vectors[i] @ adds).amax(0)
+                for kind, (answer, blind, adds) in trials.items()
+            }
             fits = {kind: bool(own.max() >= PHRASE_CUT) for kind, own in scores.items()}
             fits["own_name"] &= self._subjects[i][int(scores["own_name"].argmax())] == subject
             active = (self._vectors[i] @ added >= SUBJECT_CUT).tolist()

@@ -24,9 +24,9 @@ from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.storage import Storage, json_bytes
 from unghost._utils.text import printable
 from unghost.concepts.attribution import Attributor
-from unghost.concepts.contrast import grey
+from unghost.concepts.contrast import grey, without
 from unghost.concepts.explanation import ConceptExplanation
-from unghost.concepts.prompts import SUBJECT, SUBJECT_OPENING
+from unghost.concepts.prompts import SUBJECT, SUBJECT_OPENING, subjects
 from unghost.data.images import ImageLike, load_image
 from unghost.data.sources import ImagesLike, open_images
 from unghost.dictionary import Dictionary, assemble
@@ -139,15 +139,18 @@ class ConceptDictionary:
         )
         if not reply.tokens:
             raise UnghostError(f"{model.name} gave an empty answer: ask in other words.")
-        on_grey = None
-        if picture is not None:
+        attributor = self._attributor = self._attributor or Attributor(model, self.stored.vectors)
+        if prefix is None:
+            scores, subject = attributor.of_text(reply), None
+        else:
             self._grey = self._grey or model.look([grey()])[0]
             blind = model.read([replace(question, prefix=self._grey)])
             (on_grey,) = blind.force([("", answer.strip())]) if answer else blind.repeat([reply])
-        self._attributor = self._attributor or Attributor(model, self.stored.vectors)
-        scores, activations = self._attributor(reply, on_grey)
+            subject = self.stored.vectors @ without(*subjects(model, [prefix, self._grey]))
+            scores = attributor.of_image(reply, on_grey, subject)
+        ranked = subject if opening else None
         return ConceptExplanation(
-            question.text, opening, reply.pieces, scores, activations, self.stored, picture
+            question.text, opening, reply.pieces, scores, ranked, self.stored, picture
         )
 
     def explain_many(

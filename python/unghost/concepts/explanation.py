@@ -29,7 +29,7 @@ _TABLE_CONCEPTS, _TABLE_TOKENS = 8, 48
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConceptExplanation:
-    """A token scores for a concept if the image activates it there, and it predicts the token."""
+    """A token scores for a concept if the image activates it, and it predicts the token."""
 
     question: str
     opening: str
@@ -38,7 +38,7 @@ class ConceptExplanation:
     """The rest of the answer."""
     token_scores: Tensor
     """[tokens, concepts], in the order of the dictionary's names."""
-    _activations: Tensor  # the same, whatever the token is
+    _subject: Tensor | None  # activations for the noun after the opening, whatever word comes first
     _stored: "Stored"
     _image: Image.Image | None = None
 
@@ -49,8 +49,8 @@ class ConceptExplanation:
     @cached_property
     def ranking(self) -> Ranking:
         """(name, score), best first: for the image's subject, or else for the whole answer."""
-        if self.opening:  # the first token predicts the noun, whatever word the model puts there
-            return self._ranked(self._activations[0])
+        if self._subject is not None:
+            return self._ranked(self._subject)
         spans = phrase_spans("".join(self.tokens))
         content = sorted({i for span in spans for i in tokens_in(self.tokens, span)})
         return self._rank(content or list(range(len(self.tokens))))
