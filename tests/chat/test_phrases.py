@@ -78,6 +78,43 @@ def test_actions_and_predicatives_name_their_subject(answer, expected):
 
 
 @pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("A bird on a branch, with its head turned.", "bird; branch; bird's head"),
+        (
+            "The bird has a gray body with a white belly.",
+            "bird; bird's gray body; bird's white belly",
+        ),
+        ("The bird's wings are folded.", "bird; bird's wings; bird's folded wings"),
+        ("A cat is on a bed. Its eyes are closed.", "cat; bed; cat's eyes; cat's closed eyes"),
+        ("A dog lies on a couch with its head up.", "dog; dog lying; couch; dog's head"),
+        ("A man at a table with long legs.", "man; table; table's long legs"),
+        ("A girl. She has a cat in both hands.", "girl; cat; girl's hands"),
+        ("An apron. A bow is in her hair.", "apron; bow; person's hair"),
+        ("A man by a jet. The jet has a red tail.", "man; jet; jet; jet's red tail"),
+        ("The legs of the horses.", "horses' legs; horses"),
+        ("A sheep. The face is black.", "sheep; sheep's face; sheep's black face"),
+        ("A kitchen. A hand and a phone.", "kitchen; hand; phone"),
+        ("A cat. The image shows a dog. It has long ears.", "cat; dog; dog's long ears"),
+        ("A man with a tree trunk.", "man; tree trunk"),
+    ],
+)
+def test_a_part_of_a_body_is_claimed_of_its_owner(answer, expected):
+    assert claims(answer) == expected
+
+
+def test_the_article_and_the_number_are_the_owners():
+    _, wings = mentions("A bird spreads its wings.")
+    assert (with_article(wings.claim), wings.subject, wings.plural) == (
+        "a bird's wings",
+        "wings",
+        False,
+    )
+    assert mentions("Two birds with a long neck.")[1].plural
+    assert claims("Blue.", "What color are the cat's eyes?") == "cat's blue eyes"
+
+
+@pytest.mark.parametrize(
     ("question", "answer", "expected"),
     [
         ("What is the dog doing?", "Running.", "dog running"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from unghost._utils.errors import UnghostError
 from unghost.chat.grammar import Chunk, chunks, clauses
+from unghost.chat.owners import Owners
 from unghost.chat.words import ATTRIBUTE, NOUN, Word, classes_of, gerund, sentences
 
 _PICTURE = re.compile(r"(?:picture|photo|photograph)s?")
@@ -31,9 +32,11 @@ def mentions(answer: str, question: str = "") -> list[Mention]:
 
     The question says whom an answer such as "It is running" or "Red" is about.
     """
-    known = None
+    known, owners = None, Owners()
+    whose: dict[str, Word | None] = {}  # of each part, as it was last named
     for clause in (clause for sentence in sentences(question) for clause in clauses(sentence)):
         known = _claims(clause, known)[1] or known
+        whose |= {part.lower: owner for part, owner in owners.read(clause)}
     found: list[Mention] = []
     stated = (sentence for sentence in sentences(answer) if sentence[-1].text != "?")
     for i, clause in enumerate(clause for sentence in stated for clause in clauses(sentence)):
@@ -43,7 +46,8 @@ def mentions(answer: str, question: str = "") -> list[Mention]:
                 *clause,
             ]
         claims, known = _claims(clause, known)
-        found += claims
+        whose |= {part.lower: owner for part, owner in owners.read(clause)}
+        found += [_owned(claim, whose.get(claim.subject)) for claim in claims]
     return found
 
 
@@ -67,7 +71,7 @@ def mention_of(answer: str, start: int, end: int, question: str = "") -> Mention
 
 def with_article(noun_phrase: str) -> str:
     """With "a" or "an", unless it is plural, uncountable, determined or in another language."""
-    group = _first_group(noun_phrase)
+    group = _first_group(re.split("'s? ", noun_phrase)[0])  # "a bird's wings"
     if not group or group.determiner.text or group.head.has("plural", "mass"):
         return noun_phrase
     vowel = _VOWEL_SOUND.match(unicodedata.normalize("NFD", noun_phrase))
@@ -84,6 +88,13 @@ def _first_group(noun_phrase: str) -> Chunk | None:
         return None
     own = chunks(next(sentences(f"{noun_phrase}."), []))
     return replace(group, determiner=own[0].determiner) if own else None
+
+
+def _owned(part: Mention, owner: Word | None) -> Mention:
+    if owner is None:
+        return part
+    mark = "'" if owner.has("plural") and owner.lower.endswith("s") else "'s"
+    return replace(part, claim=f"{_spelt([owner])}{mark} {part.claim}", plural=owner.has("plural"))
 
 
 def _lacks_subject(clause: list[Chunk], question: str) -> bool:

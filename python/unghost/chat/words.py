@@ -79,7 +79,7 @@ def classes_of(word: str) -> frozenset[str]:
             found |= {"verb", form}
     if word.endswith("s") and not word.endswith("ss") and "singular" not in found:
         inherited = {each for stem in _stems(word, "s") for each in _listed(stem)}
-        found |= inherited & {"thing", "abstract", "unjudged", "living", "usually-verb"}
+        found |= inherited & {*NOUN, "living", "body-part", "usually-verb"}
         if inherited & NOUN or not word.endswith(("us", "is")):
             found.add("plural")
     if not found & (_PARTS_OF_SPEECH | {"verb", "past"}):

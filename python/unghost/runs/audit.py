@@ -21,7 +21,7 @@ from unghost.runs.driver import Job, Prepared, Schedule, count_or_none, describe
 _SHARD_SIZE, _BATCH_SIZE = 64, 8
 # All that decides which words are judged, and as what.
 PHRASE_RULES = (
-    *(f"chat/{name}.py" for name in ("phrases", "grammar", "words")),
+    *(f"chat/{name}.py" for name in ("phrases", "grammar", "owners", "words")),
     *(f"chat/{name}_classes.txt" for name in ("word", "wordnet")),
     *(f"data/lexicon.{suffix}" for suffix in ("py", "tsv")),
 )
