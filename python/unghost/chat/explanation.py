@@ -84,7 +84,7 @@ class ChatExplanation:
         holding = [(phrase, span) for phrase, span in spans if span]
         if holding:
             # "dog" means the "brown dog" before the "hot dog" or the "dog bed".
-            return max(holding, key=lambda found: _fit(*found, words))[0]
+            return max(holding, key=lambda found: _fit(found[0], found[1], words))[0]
         if claimed := [phrase for phrase in self.phrases if phrase.claim == words]:
             return claimed[0]
         if find_words(self.answer, words):

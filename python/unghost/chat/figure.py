@@ -181,7 +181,8 @@ class Sheet:
             self._text(right, top + 0.1, "1", size=8, color=MUTED, ha="right")
 
     def _box(self, x: float, y: float, width: float, height: float, **style: Any) -> None:
-        self._axes.add_patch(Rectangle((x, y), width, height, **{"linewidth": 0} | style))
+        style.setdefault("linewidth", 0)
+        self._axes.add_patch(Rectangle((x, y), width, height, **style))
 
     def _text(self, x: float, baseline: float, text: str, **style: Any) -> None:
         self._axes.text(x, baseline, text, **style)

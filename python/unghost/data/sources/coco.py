@@ -65,7 +65,7 @@ def _statements(
 ) -> dict[str, list[tuple[str | None, str | None]]]:
     """By the images' file names."""
     names = {id(entry): name for name, entry in instances.entries.items()}
-    found = defaultdict(list)
+    found: dict[str, list[tuple[str | None, str | None]]] = defaultdict(list)
     owner, file = tables.named("image_id"), instances.path.name
     for record in tables.json_records(annotations, (owner, *texts.roles), file):
         try:

@@ -127,8 +127,9 @@ class Family:
         grids = zip(
             square_grids(tokens, image.pictures), square_grids(patches, image.pictures), strict=True
         )
+        covered = self.covered(image)
         return [
-            Tile(within(box, (0, 0, *[self.covered(image)] * 2)), *grid)
+            Tile(within(box, (0, 0, covered, covered)), *grid)
             for box, grid in zip(self.boxes(image), grids, strict=True)
         ]
 
