@@ -85,6 +85,9 @@ def test_the_controls(page, tiny):
     page.get_by_label("GradCAM", exact=True).check()
     page.get_by_label("raw", exact=True).check()
     page.get_by_text("OSP settings").click()
+    # Gradio mounts the settings when they open, and would undo what is typed in that instant.
+    expect(page.locator(".ug-legend")).to_contain_text("GradCAM: 0 to")
+    expect(page.get_by_label("number input for max_atoms")).to_have_value("8")
     page.get_by_label("number input for max_atoms").fill("")
     expect(page.locator(".ug-error")).to_contain_text("max_atoms must be a whole number")
     page.get_by_label("number input for max_atoms").fill("99")
@@ -99,7 +102,6 @@ def test_the_controls(page, tiny):
     expect(page.locator(".ug-panel figcaption")).to_have_text(
         ["DenseCAM plain", "DenseCAM with OSP", "GradCAM plain", "GradCAM with OSP"]
     )
-    expect(page.locator(".ug-legend")).to_contain_text("GradCAM: 0 to")
 
     page.get_by_label("number input for Opacity").fill("0.25")
     expect(page.locator(".ug-panel img").first).to_have_css("opacity", "0.25")

@@ -72,7 +72,8 @@ def test_a_result_depends_on_no_other_prompt_or_image(explainer, prompts, osp):
 @pytest.mark.parametrize("prompt", ["doctor", "man", "sheep"])
 def test_strong_evidence_is_not_capped_by_a_prompt_with_more_rivals(explainer, prompt):
     world = World(explainer.adapter)
-    image = world.image((LEFT, {prompt: 14}))
+    # In float32, some BLAS round a product of one row differently.
+    image = world.image((LEFT, {prompt: 14}), dtype=torch.float64)
     alone, together = (
         world.plan([prompt, *others]).apply(image).scores.evidence[0, 0]
         for others in ([], ["beagle", "red car"])

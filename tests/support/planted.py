@@ -66,13 +66,13 @@ class World:
             vector[self._axis(word)] = score
         return vector
 
-    def image(self, *things, view=None, blank=False):
+    def image(self, *things, view=None, blank=False, dtype=torch.float32):
         """Each thing is some cells, and words' scores there. The view's are the mean by default."""
         cells = self._vector({}).repeat(*GRID, 1)
         for where, scores in things:
             cells[where] = self._vector(scores)
         whole = cells.mean((0, 1)) if view is None else self._vector(view)
-        return Activations(Planted(cells[None], whole[None]), (WHOLE,), [blank])
+        return Activations(Planted(cells[None].to(dtype), whole[None].to(dtype)), (WHOLE,), [blank])
 
     def plan(self, prompts, distractors=None):
         osp = distractors and OSP(distractors)
