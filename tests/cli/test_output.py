@@ -16,13 +16,12 @@ from support.tiny_models import photo
 from unghost import UnghostError, evaluation
 from unghost._utils import lock
 from unghost._utils.storage import Storage
-from unghost.attribution import array_files, comparison_figure, segmentation
+from unghost.attribution import array_files, comparison_figure, explanation_files, segmentation
 from unghost.attribution.presets import open_preset
 from unghost.cli.concept_flags import ChatModelFlags
 from unghost.cli.options import ModelFlags
 from unghost.dictionary import Dictionary
 from unghost.evaluation import plots
-from unghost.report import explanation_files
 from unghost.report.page import write_report
 
 PAIR = "-p cat -p bus"
@@ -239,7 +238,7 @@ def test_a_large_photo_with_many_prompts_writes_little(run):
 
 def test_only_the_overlay_of_a_large_segmentation_is_shrunk(explainer, tmp_path, monkeypatch):
     monkeypatch.setattr(segmentation, "SAVED_SIDE", 24)
-    files = explainer.segment(photo(), ["cat", "bus"]).save(tmp_path)["files"]
+    files = explainer.segment(photo(), ["cat", "bus"]).save(tmp_path, overlays=False)["files"]
     assert [Image.open(files[kind]).size for kind in ("labels", "overlay")] == [(48, 36), (24, 18)]
 
 

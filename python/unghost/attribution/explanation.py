@@ -1,11 +1,14 @@
 """The result for one image."""
 
+import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import Projection, Removed
 from unghost.attribution.plan import Maps, Scores
 from unghost.attribution.presence import SEEN
+from unghost.attribution.regions import Region, ranked, regions
 from unghost.attribution.settings import Settings
 
 MAX_MAP_VALUES = 2**31  # 8 GiB of float32
@@ -95,8 +99,30 @@ class Explanation:
         """[prompts, H, W] bool: where a map exceeds the threshold. Raw maps are min-maxed first."""
         if self.settings.scale != "raw":
             return self.maps > self.settings.cut
-        stretched = METHODS[self.settings.method].rescale(self.grids, "minmax")
-        return self._upsample(stretched) > self.settings.cut
+        return self._upsample(self._cut_grids) > self.settings.cut
+
+    @cached_property
+    def boxes(self) -> list[Region]:
+        """One for each connected region of a mask but specks, the highest score first."""
+        return ranked(self.regions(), self.image.size)
+
+    def regions(self, index: int | None = None) -> Iterator[tuple[Region, np.ndarray]]:
+        """Every connected region of the masks, or of one, with its pixels within its box.
+
+        Its score is the prompt's presence, times its share of the map's peak.
+        """
+        for i in range(len(self.prompts)) if index is None else [index]:
+            if (peak := float(self._cut_grids[i].max())) > self.settings.cut:
+                heat = self._upsample(self._cut_grids[i : i + 1])[0]
+                mask = (heat > self.settings.cut).numpy()
+                heat *= (1 if self.scores is None else float(self.presence[i])) / peak
+                yield from regions(self.prompts[i], i, mask, heat.numpy())
+
+    @cached_property
+    def _cut_grids(self) -> Tensor:
+        if self.settings.scale != "raw":
+            return self.grids
+        return METHODS[self.settings.method].rescale(self.grids, "minmax")
 
     @property
     def removed(self) -> list[list[Removed]]:
@@ -108,6 +134,61 @@ class Explanation:
                 )
             return [[] for _ in self.prompts]
         return [list(entry) for entry in self.projection.removed]
+
+    def overlay(
+        self, prompt: str | int | None = None, *, label: bool = True, boxes: bool = False
+    ) -> Image.Image:
+        """The photo at its own size, in grey, under one prompt's map.
+
+        Args:
+            prompt: One of `prompts`, or its index. It may be left out if there is only one.
+            label: Write the prompt and its verdict in a corner.
+            boxes: Outline the prompt's `boxes`.
+        """
+        from unghost.attribution.figure import labelled_overlay  # matplotlib is slow to import
+
+        return labelled_overlay(self, self._index(prompt), label, boxes)
+
+    def _index(self, prompt: object) -> int:
+        count = len(self.prompts)
+        if prompt is None and count == 1:
+            return 0
+        if isinstance(prompt, Integral) and -count <= int(prompt) < count:
+            return int(prompt) % count
+        for names in (self.prompts, self.texts):
+            if isinstance(prompt, str) and prompt in names:
+                return names.index(prompt)
+        some = ", ".join(f"{each!r:.40}" for each in self.prompts[:12]) + ", ..." * (count > 12)
+        cause = (
+            "An overlay shows one prompt" if prompt is None else f"{prompt!r:.60} was not explained"
+        )
+        raise UnghostError(f"{cause}: give one of {some}.")
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str | os.PathLike[str] = "explanation",
+        overlays: bool = True,
+        masks: bool = False,
+        boxes: bool = False,
+        full_maps: bool | None = None,
+    ) -> dict[str, Any]:
+        """Write each prompt's overlay, a figure of all, the arrays, and JSON, which is returned.
+
+        Args:
+            folder: Nothing in it is overwritten.
+            name: The image's, which gives the files their stem. One that is taken gets -2, -3, ...
+            overlays: Write the overlays, at the photo's size.
+            masks: Write each prompt's mask as a PNG too.
+            boxes: List the boxes in the JSON, and outline them in the overlays.
+            full_maps: Store `maps` and `masks` among the arrays. By default, if they are small.
+        """
+        from unghost.attribution.explanation_files import write_explanation
+
+        return write_explanation(
+            [self], os.fspath(name), folder, full_maps, overlays=overlays, masks=masks, boxes=boxes
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the maps, as JSON."""

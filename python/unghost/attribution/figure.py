@@ -1,7 +1,8 @@
-"""Draws explanations of one image: a row per prompt, a column per explanation."""
+"""Draws explanations of one image: an overlay, or a row per prompt and a column for each."""
 
 import textwrap
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from PIL import Image
 from torch import Tensor
 
 from unghost._utils.plotting import png
-from unghost._utils.text import printable, read_as
+from unghost._utils.text import printable, read_as, with_text
+from unghost.attribution.captions import ABSENT, Line, caption, outline, verdict_line
 from unghost.attribution.explanation import Explanation, verdict
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
+from unghost.attribution.regions import ranked
 from unghost.data.images import shrunk
 
 MOST_ROWS = 12
@@ -44,12 +47,43 @@ def overlay(photo: Image.Image, heat: np.ndarray) -> np.ndarray:
 
 
 def overlaid(photo: Image.Image, grid: Tensor) -> Image.Image:
-    """`overlay` for a grid in 0..1. A band at a time, since it takes 100 bytes a pixel."""
-    heat, picture = resize(grid, (photo.height, photo.width)).numpy(), Image.new("RGB", photo.size)
+    """`overlay` for a grid in 0..1. From a table and a band at a time, for large photos."""
+    steps = resize(grid * 255, (photo.height, photo.width)).round_().clamp_(0, 255).byte().numpy()
+    grey, picture = np.asarray(photo.convert("L")), Image.new("RGB", photo.size)
     for top in range(0, photo.height, rows := max(_BAND // photo.width, 1)):
-        part = heat[top : top + rows]
-        band = overlay(photo.crop((0, top, photo.width, top + len(part))), part)
-        picture.paste(Image.fromarray((band * 255).round().astype(np.uint8)), (0, top))
+        band = _blends()[steps[top : top + rows], grey[top : top + rows]]
+        picture.paste(Image.fromarray(band), (0, top))
+    return picture
+
+
+@cache
+def _blends() -> np.ndarray:
+    """uint8 [heat, grey, 3]."""
+    heat, grey = np.indices((256, 256), np.uint8)
+    return (overlay(Image.fromarray(grey), heat / 255) * 255).round().astype(np.uint8)
+
+
+def labelled_overlay(result: Explanation, index: int, label: bool, boxes: bool) -> Image.Image:
+    grid, low, high = result.grids[index], 0.0, 1.0
+    if result.settings.scale == "raw":
+        low, high = min(0.0, float(grid.min())), max(0.0, float(grid.max()))
+    heat = (grid - low) / (high - low or 1)
+    picture = overlaid(result.image, heat)
+    if boxes:
+        outline(picture, [r.box for r in ranked(result.regions(index), picture.size)], "white")
+    if not label:
+        return picture
+    prompt = result.prompts[index]
+    lines = [Line([with_text(prompt, result.texts[index]), prompt], bold=True)]
+    if result.scores is not None:
+        seen = bool(result.seen[index])
+        lines.append(verdict_line(float(result.presence[index]), seen, result.rivals[index]))
+        if not seen:  # which shows even where no type fits
+            outline(picture, [(0, 0, *picture.size)], ABSENT)
+    ends = f"{low:.2g} to {high:.2g}"
+    wordings = [f"{ends}, {', '.join(_titles(result))}", ends]
+    lines.append(Line(wordings, key=_blends()[:, 128], needed=False))
+    caption(picture, lines, heat)
     return picture
 
 

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,30 +19,17 @@ from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost.attribution import competition
 from unghost.attribution.explanation import MAX_MAP_VALUES, named
 from unghost.attribution.grids import resize
+from unghost.attribution.picture_files import as_png, for_each_prompt, mask_image, require_folder
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presence import SEEN
 from unghost.attribution.queries import EmbeddingPlan
+from unghost.attribution.regions import Region, ranked, regions
 from unghost.data.labels import prompt_text
 from unghost.models.base import ImageModel
 
 FORMAT, FORMAT_VERSION = "unghost-segmentation", 1
 MAX_LABELS = 2**16 - 1  # what a PNG can hold beside "none"
-SAVED_SIDE = 2048  # pixels, at most, of the overlay's file
-SPECK = 0.001  # of the photo: about half a cell of the default grid
-
-
-@dataclass(frozen=True)
-class Region:
-    """Connected pixels of one label."""
-
-    prompt: str
-    index: int
-    box: tuple[int, int, int, int]
-    """Left, top, right and bottom. The last two are just outside, as `Image.crop` takes them."""
-    area: int
-    """In pixels: the region's, not the box's."""
-    score: float
-    """The prompt's greatest lead over "none" in the region. It ranks, and is no probability."""
+SAVED_SIDE = 2048  # pixels, at most, of an overlay that is saved only as a preview
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,31 +83,27 @@ class Segmentation:
     @cached_property
     def boxes(self) -> list[Region]:
         """One for each connected region but specks, the highest score first."""
-        from scipy import ndimage
+        return ranked(self.regions(), self.image.size)
 
-        labels, found = self.labels.numpy(), list[Region]()
-        for index, extent in enumerate(ndimage.find_objects(self._numbers())):
-            if extent is not None and self.areas[index] >= SPECK * labels.size:
-                found += self._regions(index, extent)
-        return sorted(found, key=lambda region: -region.score)
+    def regions(self) -> Iterator[tuple[Region, np.ndarray]]:
+        """Every connected region, with its pixels within its box.
 
-    def _regions(self, index: int, extent: tuple[slice, slice]) -> Iterator[Region]:
-        from scipy import ndimage
+        Its score is the prompt's greatest lead over "none" there.
+        """
+        for index in self.areas.nonzero()[:, 0].tolist():
+            lead = resize(self.leads[index], (self.image.height, self.image.width)).numpy()
+            yield from regions(self.prompts[index], index, self.labels.numpy() == index, lead)
 
-        labels, top, left = self.labels.numpy(), extent[0].start, extent[1].start
-        numbers, _ = ndimage.label(labels[extent] == index, np.ones((3, 3)))
-        lead = resize(self.leads[index], (self.image.height, self.image.width)).numpy()[extent]
-        for number, (rows, columns) in enumerate(ndimage.find_objects(numbers), 1):
-            values = lead[rows, columns][numbers[rows, columns] == number]
-            if values.size >= SPECK * labels.size:
-                box = left + columns.start, top + rows.start, left + columns.stop, top + rows.stop
-                yield Region(self.prompts[index], index, box, values.size, float(values.max()))
+    def overlay(self, *, label: bool = True, boxes: bool = False) -> Image.Image:
+        """The photo at its own size, in grey, with each prompt's pixels coloured.
 
-    def overlay(self) -> Image.Image:
-        """The photo at its own size, in grey, with each prompt's pixels coloured and named."""
+        Args:
+            label: Write each prompt on its largest region, and those with none in a corner.
+            boxes: Outline the `boxes`.
+        """
         from unghost.attribution.segmentation_figure import overlay  # matplotlib is slow to import
 
-        return overlay(self)
+        return overlay(self, label=label, boxes=boxes)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pixels, as JSON."""
@@ -136,22 +119,41 @@ class Segmentation:
             "settings": deepcopy(self._described),
             "within": self.within,
             "prompts": [dict(zip(keys, row, strict=True)) for row in rows],
-            "boxes": [asdict(region) | {"box": list(region.box)} for region in self.boxes],
+            "boxes": [region.to_dict() for region in self.boxes],
         }
 
-    def save(self, folder: str | os.PathLike[str], *, name: str = "segmentation") -> dict[str, Any]:
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str | os.PathLike[str] = "segmentation",
+        overlays: bool = True,
+        masks: bool = False,
+        boxes: bool = False,
+    ) -> dict[str, Any]:
         """Write the labels and the overlay as PNG, and JSON, which is returned.
 
-        `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
+        Args:
+            folder: Nothing in it is overwritten.
+            name: The image's, which gives the files their stem. One that is taken gets -2, -3, ...
+            overlays: Write the overlay at the photo's size. Otherwise a large one is shrunk.
+            masks: Write each prompt's mask as a PNG too.
+            boxes: Outline the boxes in the overlay.
         """
         from unghost.attribution.segmentation_figure import overlay
 
-        labels, picture = self._label_image(), overlay(self, SAVED_SIDE)
+        require_folder(folder)
+        longest = None if overlays else SAVED_SIDE
         files: Writers = {
-            "labels": (".labels.png", lambda stream: labels.save(stream, "PNG")),
-            "overlay": (".png", lambda stream: picture.save(stream, "PNG")),
+            "labels": (".labels.png", as_png(self._label_image)),
+            "overlay": (".png", as_png(lambda: overlay(self, longest, boxes=boxes))),
         }
-        return write_numbered(folder, Path(name).stem, files, self.to_dict() | {"image": name})
+        if masks:
+            labels = self.labels.numpy()
+            cut = for_each_prompt("mask", self.prompts, lambda i: mask_image(labels == i))
+            files = {**files, **cut}
+        summary = self.to_dict() | {"image": os.fspath(name)}
+        return write_numbered(folder, Path(name).stem, files, summary)
 
     def _numbers(self) -> np.ndarray:
         """Each label plus one, in a quarter of the memory."""

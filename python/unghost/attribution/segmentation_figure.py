@@ -4,20 +4,22 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw
 from scipy import ndimage
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
+from unghost.attribution.captions import Bounds, Line, caption, listing, outline, overlap, type_size
 from unghost.attribution.explanation import verdict
+from unghost.attribution.lettering import Lettering
+from unghost.attribution.regions import Region
 from unghost.data.images import shrunk
 
 if TYPE_CHECKING:
-    from unghost.attribution.segmentation import Region, Segmentation
+    from unghost.attribution.segmentation import Segmentation
 
 MOST_NAMES = 16
 # No grey, which is left for "none".
@@ -28,9 +30,7 @@ _COLOURS = (
 )
 _GOLDEN = 0.618034
 _OPACITY, _DIMMED = 0.5, 0.7
-_LEAST_TYPE = 11  # pixels
-
-Bounds = tuple[float, float, float, float]
+_MOST_KEYS = 4
 
 
 def palette(result: "Segmentation") -> np.ndarray:
@@ -48,7 +48,9 @@ def palette(result: "Segmentation") -> np.ndarray:
     return np.concatenate([np.zeros((1, 3), np.uint8), colours])
 
 
-def overlay(result: "Segmentation", longest: int | None = None) -> Image.Image:
+def overlay(
+    result: "Segmentation", longest: int | None = None, *, label: bool = True, boxes: bool = False
+) -> Image.Image:
     colours = palette(result)
     if longest and max(result.image.size) > longest:
         result = replace(result, image=shrunk(result.image, longest))
@@ -61,38 +63,67 @@ def overlay(result: "Segmentation", longest: int | None = None) -> Image.Image:
     opacity[values == 0] = round(255 * (1 - _DIMMED))
     grey = result.image.convert("L").convert("RGB")
     picture = Image.composite(Image.fromarray(colours[values]), grey, Image.fromarray(opacity))
-    _write_names(picture, result, colours[1:])
+    for region in result.boxes if boxes else ():
+        outline(picture, [region.box], tuple(colours[region.index + 1].tolist()))
+    if label:
+        named, taken = _write_names(picture, result, colours[1:])
+        if lines := _the_rest(result, named, colours[1:]):
+            caption(picture, lines, (result.leads.amax(0) > 0).float(), taken)
     return picture
 
 
-def _write_names(picture: Image.Image, result: "Segmentation", colours: np.ndarray) -> None:
+def _name(result: "Segmentation", index: int) -> str:
+    """There is room for one. Every part's text starts with the same whole."""
+    return (result.prompts if result.within else result.texts)[index]
+
+
+def _the_rest(result: "Segmentation", named: set[int], colours: np.ndarray) -> list[Line]:
+    """A key to the colours that have no name on them, and the prompts that have no pixels."""
+    areas, seen = result.areas.tolist(), result.seen.tolist()
+    written = {_name(result, i) for i in named}  # a repeated prompt has no pixels of its own
+    rest = [i for i in _largest_first(result).tolist() if _name(result, i) not in written]
+    small = [i for i in rest if areas[i]]
+    lines = [
+        Line([_name(result, i)], key=colours[i : i + 1], needed=False) for i in small[:_MOST_KEYS]
+    ]
+    if len(small) > _MOST_KEYS:
+        lines.append(Line([f"and {len(small) - _MOST_KEYS:,} more"], needed=False))
+    if beaten := [_name(result, i) for i in rest if seen[i] and not areas[i]]:
+        lines.append(Line(listing("seen, with no pixels", beaten), needed=False))
+    if absent := [_name(result, i) for i in rest if not seen[i] and not areas[i]]:
+        lines.append(Line(listing("not seen", absent), bold=True, absent=True))
+    return lines
+
+
+def _write_names(
+    picture: Image.Image, result: "Segmentation", colours: np.ndarray
+) -> tuple[set[int], list[Bounds]]:
     """On each prompt's largest region, or just above or below a name that is there already."""
-    size = max(_LEAST_TYPE, round(max(picture.size) / 45))
-    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
-    draw, taken = ImageDraw.Draw(picture), list[Bounds]()
+    size, draw = type_size(picture), ImageDraw.Draw(picture)
+    named, taken = set[int](), list[Bounds]()
     largest: dict[int, Region] = {}
     for region in sorted(result.boxes, key=lambda region: -region.area):
         largest.setdefault(region.index, region)
     for region in largest.values():
-        # There is room for one name. Every part's text starts with the same whole.
-        name = region.prompt if result.within else result.texts[region.index]
-        text = " ".join(printable(name, 24).split())
-        width, height = font.getlength(text) + size / 2, 1.4 * size
+        text = Lettering(_name(result, region.index), size).within(14 * size)
+        width, height = text.width + size / 2, 1.4 * size
         if width > picture.width or height > picture.height:
             continue
         x, y = _innermost(result.labels.numpy(), region)
         left = min(max(x - width / 2, 0), picture.width - width)
         tops = (min(max(y + (n - 0.5) * height, 0), picture.height - height) for n in (0, -1, 1))
         places = ((left, top, left + width, top + height) for top in tops)
-        if place := next((p for p in places if not any(_overlap(p, t) for t in taken)), None):
+        if place := next((p for p in places if not any(overlap(p, t) for t in taken)), None):
             taken.append(place)
+            named.add(region.index)
             colour = colours[region.index]
             ink = "black" if colour @ (0.299, 0.587, 0.114) > 125 else "white"
             draw.rounded_rectangle(place, size / 4, tuple(colour.tolist()), "black")
-            draw.text((left + width / 2, place[1] + height / 2), text, ink, font, anchor="mm")
+            text.draw(draw, left + size / 4, place[1] + height / 2, ink)
+    return named, taken
 
 
-def _innermost(labels: np.ndarray, region: "Region") -> tuple[int, int]:
+def _innermost(labels: np.ndarray, region: Region) -> tuple[int, int]:
     """The x and y that is farthest from the edge: a ring's centre is not on the ring."""
     left, top, right, bottom = region.box
     step = max(1, min(right - left, bottom - top) // 64)
@@ -101,10 +132,6 @@ def _innermost(labels: np.ndarray, region: "Region") -> tuple[int, int]:
     deepest = np.argwhere(depth == depth.max())
     y, x = deepest[len(deepest) // 2].tolist()
     return left + x * step, top + y * step
-
-
-def _overlap(a: Bounds, b: Bounds) -> bool:
-    return min(a[2], b[2]) - max(a[0], b[0]) > 1 and min(a[3], b[3]) - max(a[1], b[1]) > 1
 
 
 def _largest_first(result: "Segmentation") -> np.ndarray:

@@ -70,8 +70,8 @@ def _run(
     full_maps: bool | None = None,
 ) -> None:
     from unghost.attribution.explanation import check_map_size
+    from unghost.attribution.explanation_files import figure_columns, write_explanation
     from unghost.attribution.plan import as_prompts
-    from unghost.report.explanation_files import figure_columns, write_explanation
 
     def check(loaded: Loaded) -> None:
         count = len(as_prompts(loaded.prompts))
