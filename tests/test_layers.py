@@ -78,7 +78,7 @@ def test_no_module_reaches_into_another_ones_objects():
 
 def test_nothing_above_models_asks_which_class_a_model_is():
     concrete = {"DualEncoder", "Diffusion", "Trace", "Latents", "EmbeddingPlan", "WordPlan"}
-    concrete |= {"ClassTokenHead", "AttentionPoolHead"}
+    concrete |= {"ClassTokenHead", "AttentionPoolHead", "TextPlan", "ClassPlan"}
     asked = [
         (path, name.id)
         for path, call in nodes(ast.Call)

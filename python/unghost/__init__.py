@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from unghost.attribution.settings import OSP
     from unghost.chat.explainer import ChatExplainer
     from unghost.chat.explanation import ChatExplanation
+    from unghost.data.query import Query
     from unghost.runs.audit import audit
     from unghost.runs.audit_folder import Audit, load_audit
     from unghost.runs.folder import Run, load_run
@@ -27,6 +28,7 @@ __all__ = [
     "Comparison",
     "Explainer",
     "Explanation",
+    "Query",
     "Run",
     "Segmentation",
     "UnghostError",
@@ -47,6 +49,7 @@ _LAZY_NAMES = {
     "Explainer": "unghost.attribution.explainer",
     "Explanation": "unghost.attribution.explanation",
     "OSP": "unghost.attribution.settings",
+    "Query": "unghost.data.query",
     "Run": "unghost.runs.folder",
     "Segmentation": "unghost.attribution.segmentation",
     "audit": "unghost.runs.audit",

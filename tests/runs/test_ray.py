@@ -5,6 +5,7 @@ import torch
 
 import unghost
 from support.runs import results, start_doomed_actor
+from support.tiny_models import photo
 from unghost import UnghostError
 from unghost._utils import cluster
 from unghost.runs import driver, shards
@@ -53,3 +54,17 @@ def test_a_worker_without_the_images_is_an_error_and_not_a_list_of_bad_images(
     with pytest.raises(UnghostError, match=r"A worker cannot read '0000\.png'"):
         start(ray=True)
     assert unghost.load_run(tmp_path / "out").summary["shards"] == 0
+
+
+def test_queries_reach_the_workers(ray_cluster, start):
+    prompts = [
+        "cat",
+        unghost.Query.from_vector(torch.arange(32.0) - 9),
+        unghost.Query.from_image(photo()),
+    ]
+    here, there = start("here", prompts=prompts), start(prompts=prompts, ray=ray_cluster.address)
+    assert there.table["prompt"] == here.table["prompt"]
+    for name in ("presence", "similarity"):
+        assert there.table[name].to_pylist() == pytest.approx(
+            here.table[name].to_pylist(), abs=1e-4
+        )

@@ -16,7 +16,7 @@ import unghost
 from support.tiny_datasets import CLASSES
 from support.verdicts import impose_verdicts
 from unghost import UnghostError, UnghostWarning, ops
-from unghost.attribution.queries import EmbeddingPlan
+from unghost.attribution.queries import TextPlan
 from unghost.attribution.views import Layout, ViewEncoder
 
 PROMPTS = ["cat", "sheep", "bus"]
@@ -177,11 +177,9 @@ def test_a_run_of_nothing_but_bad_images_is_an_error(start, photos):
 def test_prompts_go_in_chunks_and_osp_is_solved_once(start, monkeypatch):
     prompts = [f"cat {number}" for number in range(1000)]
     whole = start("whole", prompts=prompts)
-    solved, chunks, omp, compute = [], [], ops.omp, EmbeddingPlan._compute
+    solved, chunks, omp, compute = [], [], ops.omp, TextPlan._compute
     monkeypatch.setattr(ops, "omp", lambda t, *a, **k: solved.append(len(t)) or omp(t, *a, **k))
-    monkeypatch.setattr(
-        EmbeddingPlan, "_compute", lambda *a: chunks.append(len(a[2])) or compute(*a)
-    )
+    monkeypatch.setattr(TextPlan, "_compute", lambda *a: chunks.append(len(a[2])) or compute(*a))
     chunked = start("chunked", prompts=prompts, memory_mb=1)
     assert solved == [1000]
     assert sum(chunks) == 11 * 1000

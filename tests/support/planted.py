@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from unghost.attribution.osp import TextSpace
-from unghost.attribution.queries import EmbeddingPlan
+from unghost.attribution.queries import TextPlan
 from unghost.attribution.settings import OSP, Settings
 from unghost.attribution.views import WHOLE, Activations
 from unghost.dictionary import default_vocabulary
@@ -77,7 +77,7 @@ class World:
     def plan(self, prompts, distractors=None):
         osp = distractors and OSP(distractors)
         settings = Settings(osp=osp, size=self._model.input_size(GRID), tiles=1, template="{}")
-        return EmbeddingPlan(self._model, self._space, prompts, settings, neighbours=True)
+        return TextPlan(self._model, self._space, prompts, settings, neighbours=True)
 
     def verdict(self, prompt, image, distractors=None):
         """Whether the prompt is seen, and the rival that is named."""

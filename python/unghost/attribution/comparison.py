@@ -20,6 +20,7 @@ from unghost.attribution.grids import resize
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.queries import EmbeddingPlan
 from unghost.data.labels import prompt_text
+from unghost.data.query import Query
 from unghost.models.base import ImageModel
 
 FORMAT, FORMAT_VERSION = "unghost-comparison", 1
@@ -137,20 +138,23 @@ def as_pair(prompts: Sequence[str]) -> list[str]:
 
 
 def _same_text(first: str, second: str) -> UnghostError:
+    same = "vector" if isinstance(first, Query) or isinstance(second, Query) else "text"
     return UnghostError(
-        f"The model reads {first!r:.60} and {second!r:.60} as the same text: give two that differ."
+        f"The model reads {first!r:.60} and {second!r:.60} as the same {same}: "
+        "give two that differ."
     )
 
 
 class Comparer:
     """The text side of `compare`, worked out once for any number of images."""
 
-    def __init__(self, model: ImageModel, pair: EmbeddingPlan, vocabulary: Tensor) -> None:
+    def __init__(self, model: ImageModel, pair: EmbeddingPlan) -> None:
         (self._first, self._second), self._texts = pair.prompts, pair.texts
-        difference = pair.targets[:1] - pair.targets[1:]
+        (difference, self._offset), vocabulary = pair.difference(), pair.vocabulary
         if not difference.any():
             raise _same_text(*pair.prompts)
-        words = vocabulary[:: len(vocabulary) // (2 * _REFERENCE_PAIRS)][: 2 * _REFERENCE_PAIRS]
+        step = max(1, len(vocabulary) // (2 * _REFERENCE_PAIRS))
+        words = vocabulary[[i * step % len(vocabulary) for i in range(2 * _REFERENCE_PAIRS)]]
         vectors = torch.cat([difference, words[:_REFERENCE_PAIRS] - words[_REFERENCE_PAIRS:]])
         names = ["difference", *["reference"] * _REFERENCE_PAIRS]
         self._plan = pair.for_vectors(names, vectors)
@@ -174,7 +178,7 @@ class Comparer:
                 self._second,
                 list(self._texts),
                 grids[0].clone(),
-                float(cosines[0]),
+                float(cosines[0]) + self._offset,
                 float(grids[1:].abs().amax((1, 2)).mean()),
                 plan.model_name,
                 plan.settings.method,

@@ -6,6 +6,7 @@ from torch import Tensor
 from unghost._utils.loops import batched
 from unghost.attribution.grids import resize
 from unghost.attribution.plan import Maps
+from unghost.data.labels import QueryName
 from unghost.models.base import Grid
 
 NONE = -1
@@ -20,8 +21,13 @@ _VALUES_AT_ONCE = 2**25
 
 
 def part_prompts(parts: list[str], whole: str) -> list[str]:
-    """What a plan for parts is asked: each part as the whole's, then the whole."""
-    return [*(f"{whole} {part}" for part in parts), whole]
+    """What a plan for parts is asked: each part as the whole's, then the whole.
+
+    The name of a `Query` is no text, so it is joined to nothing.
+    """
+    if isinstance(whole, QueryName):
+        return [*parts, whole]
+    return [*(part if isinstance(part, QueryName) else f"{whole} {part}" for part in parts), whole]
 
 
 def leads(maps: Maps, within: bool = False) -> Tensor:

@@ -17,7 +17,7 @@ from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import TextSpace
 from unghost.attribution.plan import Plan, as_prompts, view_encoder
 from unghost.attribution.presets import Options, open_preset, resolve
-from unghost.attribution.queries import EmbeddingPlan, WordPlan
+from unghost.attribution.queries import EmbeddingPlan, TextPlan, WordPlan
 from unghost.attribution.segmentation import Segmentation, Segmenter, as_contenders
 from unghost.attribution.settings import Settings
 from unghost.data.images import ImageLike, load_image
@@ -83,7 +83,7 @@ class Explainer:
 
         Args:
             image: A path, a PIL image, an array or a tensor.
-            prompts: What to look for, such as ["cat", "sheep"].
+            prompts: What to look for, such as ["cat", "sheep"]. A `Query` is a picture or a vector.
             preset: Defaults for the options below: a name, such as "paper", or a file.
             method: "densecam", "cam", "gradcam", "legrad", "chefercam" or "attentioncam"; for
                 Stable Diffusion, "daam".
@@ -177,8 +177,7 @@ class Explainer:
         _refuse(options, ("osp", "scale", "threshold"), "compare gives the plain prompts' raw map")
         model = self.dual_encoder("compare")
         settings = self.settings(options | {"osp": False, "scale": "raw"})
-        vocabulary = self.text_space(settings.template).vocabulary
-        return Comparer(model, self.embedding_plan(pair, settings, neighbours=False), vocabulary)
+        return Comparer(model, self.embedding_plan(pair, settings, neighbours=False))
 
     def explain_variants(
         self, image: ImageLike, prompts: str | Iterable[str], variants: Sequence[Settings]
@@ -225,7 +224,7 @@ class Explainer:
         """Without `neighbours`, no rival that the user did not name costs a text embedding."""
         (model := self.dual_encoder()).verify_again()
         space = self.text_space(settings.template)
-        return EmbeddingPlan(model, space, prompts, settings, neighbours)
+        return TextPlan(model, space, prompts, settings, neighbours)
 
     def dual_encoder(self, what: str = "This") -> DualEncoder:
         if not self.can(Capability.DENSE_FEATURES):

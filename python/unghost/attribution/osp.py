@@ -1,8 +1,9 @@
 """Orthogonal Semantic Projection (Bilgiç et al., 2026): prompts in, purified queries out."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
@@ -23,12 +24,30 @@ _RELATED_QUANTILE = 0.7
 SAME_TEXT_COSINE = 0.9995
 
 
-class TextSpace:
+class Space(ABC):
+    """Where prompts and distractors are unit vectors."""
+
+    _prepared: tuple[tuple[str, ...], ops.PreparedAtoms] | None = None
+
+    @abstractmethod
+    def embed(self, words: Sequence[str], what: str = "prompts") -> Tensor: ...
+
+    @abstractmethod
+    def cosine_quantile(self, quantile: float) -> float: ...
+
+    def atoms(self, words: tuple[str, ...]) -> ops.PreparedAtoms:
+        """A dictionary ready for OMP. The latest is kept, since calls tend to repeat it."""
+        prepared = self._prepared
+        if prepared is None or prepared[0] != words:
+            prepared = self._prepared = words, ops.prepare_atoms(self.embed(words, "distractors"))
+        return prepared[1]
+
+
+class TextSpace(Space):
     """One model's embeddings of words in a template, with what is derived from them."""
 
     def __init__(self, embedder: TextEmbedder, template: str) -> None:
         self._embedder, self._template = embedder, template
-        self._prepared: tuple[tuple[str, ...], ops.PreparedAtoms] | None = None
 
     def embed(self, words: Sequence[str], what: str = "prompts") -> Tensor:
         return self._embedder([self._template.replace("{}", word) for word in words], what)
@@ -57,6 +76,21 @@ class TextSpace:
     def centred(self) -> Tensor:
         return self.vocabulary - self.mean
 
+    @cached_property
+    def length(self) -> Tensor:
+        """A centred word's usual length."""
+        return self.centred.norm(dim=1).mean()
+
+    def as_word(self, direction: Tensor) -> Tensor:
+        """Where a word would lie that differs from the mean in this unit direction."""
+        return self.mean + self.length * direction
+
+    @cached_property
+    def spread(self) -> Tensor:
+        """[width, width]: the square root of the vocabulary's scatter."""
+        _, values, axes = torch.linalg.svd(self.centred, full_matrices=False)
+        return axes.T * values @ axes
+
     def cosine_quantile(self, quantile: float) -> float:
         """Of the |cosines| between the vocabulary's words: a limit that suits any model."""
         return min(float(self._cosines[round(quantile * (len(self._cosines) - 1))]), 1.0)
@@ -65,13 +99,6 @@ class TextSpace:
     def _cosines(self) -> Tensor:
         first, second = torch.triu_indices(len(self.vocabulary), len(self.vocabulary), 1)
         return (self.vocabulary @ self.vocabulary.T)[first, second].abs().sort().values
-
-    def atoms(self, words: tuple[str, ...]) -> ops.PreparedAtoms:
-        """A dictionary ready for OMP. The latest is kept, since calls tend to repeat it."""
-        prepared = self._prepared
-        if prepared is None or prepared[0] != words:
-            prepared = self._prepared = words, ops.prepare_atoms(self.embed(words, "distractors"))
-        return prepared[1]
 
 
 class Removed(NamedTuple):
@@ -85,15 +112,14 @@ class Removed(NamedTuple):
 class Projection:
     queries: Tensor
     removed: list[list[Removed]]
-    stops: list[str]
+    stops: Sequence[str | None]  # `None` where OMP did not run
     max_atoms: int
     max_cosine: float | None
     backend: str
 
 
-def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP) -> Projection:
-    max_cosine = cosine_limit(space, osp)
-    max_atoms = DEFAULT_ATOMS if isinstance(osp.max_atoms, str) else osp.max_atoms
+def project(space: Space, prompts: Sequence[str], targets: Tensor, osp: OSP) -> Projection:
+    max_cosine, max_atoms = cosine_limit(space, osp), _most_atoms(osp)
     pursue = partial(ops.omp, max_atoms=min(max_atoms, targets.shape[1]), max_cosine=max_cosine)
     entries = candidates(osp, prompts)
     words = [entry or () for entry in entries]
@@ -119,6 +145,32 @@ def project(space: TextSpace, prompts: Sequence[str], targets: Tensor, osp: OSP)
     return Projection(queries, removed, names, max_atoms, max_cosine, pursuits[0].backend)
 
 
+def unprojected(space: Space, queries: Tensor, osp: OSP) -> Projection:
+    """For queries that no word is taken out of."""
+    limits = _most_atoms(osp), cosine_limit(space, osp)
+    return Projection(queries, [[] for _ in queries], [None] * len(queries), *limits, "none")
+
+
+def project_all_but(
+    space: Space, prompts: Sequence[str], targets: Tensor, osp: OSP, done: Mapping[int, Tensor]
+) -> Projection:
+    """As `project`, where the queries of some rows are `done` already."""
+    if not done:
+        return project(space, prompts, targets, osp)
+    whole = unprojected(space, torch.stack([done.get(i, t) for i, t in enumerate(targets)]), osp)
+    if not (rows := [i for i in range(len(prompts)) if i not in done]):
+        return whole
+    part, stops = project(space, [prompts[i] for i in rows], targets[rows], osp), list(whole.stops)
+    whole.queries[rows] = part.queries
+    for row, removed, stop in zip(rows, part.removed, part.stops, strict=True):
+        whole.removed[row], stops[row] = removed, stop
+    return replace(whole, stops=stops, backend=part.backend)
+
+
+def _most_atoms(osp: OSP) -> int:
+    return DEFAULT_ATOMS if isinstance(osp.max_atoms, str) else osp.max_atoms
+
+
 def candidates(osp: OSP, prompts: Sequence[str]) -> list[tuple[str, ...] | None]:
     """The words that OSP may remove from each prompt, or `None` where a dictionary lacks it."""
     if osp.distractors:
@@ -127,7 +179,7 @@ def candidates(osp: OSP, prompts: Sequence[str]) -> list[tuple[str, ...] | None]
 
 
 def _own_dictionaries(
-    space: TextSpace, targets: Tensor, words: Sequence[tuple[str, ...]]
+    space: Space, targets: Tensor, words: Sequence[tuple[str, ...]]
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Targets with their atoms, a few at a time: a thousand long lists would fill memory."""
     index = {word: i for i, word in enumerate(dict.fromkeys(chain.from_iterable(words)))}
@@ -138,7 +190,7 @@ def _own_dictionaries(
         yield targets[start : start + step], [embedded[[index[w] for w in e]] for e in entries]
 
 
-def cosine_limit(space: TextSpace, osp: OSP) -> float | None:
+def cosine_limit(space: Space, osp: OSP) -> float | None:
     if not isinstance(osp.max_cosine, str):
         return osp.max_cosine
     # Someone who lists "dog" as a distractor for "sheep" wants it removed, however close it is.

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from unghost._utils.errors import UnghostError, UnghostWarning
@@ -25,6 +26,7 @@ from unghost.attribution.settings import Settings
 from unghost.attribution.views import Activations, Layout, ViewEncoder
 from unghost.data.labels import check_prompt, prompt_text
 from unghost.data.lexicon import spelling
+from unghost.data.query import describe_queries, require_own_names
 from unghost.models.base import ImageModel
 from unghost.models.runtime import device_memory, not_finite, plain_computation
 
@@ -33,7 +35,7 @@ MAX_PROMPTS = 100_000  # for one image; WordNet has 82,115 noun senses
 MAX_RUN_PROMPTS = 2_000_000
 _HOST_WORKING_BYTES = 2**30
 _SHARE_OF_A_DEVICE = 1 / 8
-_NO_VECTORS = "A vector needs a Query, which this version does not have yet"
+_FOR_VECTORS = "unghost.Query.from_vector(v, name=...)"
 
 # Indices into a plan's prompts: a range that all images share, or a list for each image.
 Rows = range | Sequence[Sequence[int]]
@@ -78,12 +80,20 @@ class Plan(ABC):
     presence_bytes = 0  # of working memory, for each image and prompt
 
     def __init__(
-        self, model: ImageModel, prompts: list[str], settings: Settings, method: Method, layers: int
+        self,
+        model: ImageModel,
+        prompts: list[str],
+        settings: Settings,
+        method: Method,
+        layers: int,
+        texts: list[str] | None = None,
     ) -> None:
         self.model_name, self.prompts, self.settings = model.name, prompts, settings
         # What goes into the template. A subclass drops what its model's text window cuts.
-        self.texts = list(map(prompt_text, prompts))
-        _warn_of_namesakes(prompts, self.texts)
+        self.texts = texts or list(map(prompt_text, prompts))
+        if texts is None:
+            _warn_of_namesakes(prompts, self.texts)
+        self.given = describe_queries(prompts)  # the prompts that are no text
         self.method, self.layers = method, layers
         self.layout = Layout(model.grid_for(settings.size), settings.tiles or method.tiles)
         self.footprint = model.footprint(self.layout.grid, layers, method.needs)
@@ -137,6 +147,7 @@ class Plan(ABC):
     def describe(self) -> dict[str, Any]:
         """The settings as JSON, with the choices that were left to the method and the model."""
         return self.settings.describe() | {
+            **({"queries": self.given} if self.given else {}),
             "tiles": self.layout.tiles,
             "layers": self.layers if self.method.default_layers else None,
             "threshold": self.settings.cut,
@@ -202,16 +213,17 @@ def _warn_of_namesakes(prompts: list[str], texts: list[str]) -> None:
 
 def _not_text(value: object) -> str:
     """Without the values of an array, which may fill a screen."""
-    if getattr(value, "ndim", 0) or isinstance(value, list | tuple):
-        return f"of type {type(value).__name__}. {_NO_VECTORS}: give text, such as 'cat'"
+    if getattr(value, "ndim", 0) or isinstance(value, list | tuple | Image.Image):
+        remedy = f"give text, {_FOR_VECTORS} or Query.from_image"
+        return f"of type {type(value).__name__}: {remedy}"
     return f"{value!r:.40}: give text that is not empty, such as 'cat'"
 
 
 def as_prompts(prompts: str | Iterable[str], most: int = MAX_PROMPTS) -> list[str]:
     if isinstance(prompts, Mapping):
         raise UnghostError(
-            f"prompts is a mapping, whose values would be ignored. {_NO_VECTORS}: give a list of "
-            "texts, and any distractors to OSP."
+            "prompts is a mapping, whose values would be ignored: give a list, with "
+            f"{_FOR_VECTORS} for each vector, and any distractors to OSP."
         )
     if isinstance(prompts, set | frozenset):
         raise UnghostError("prompts is a set, and results go by order: give sorted(prompts).")
@@ -233,4 +245,5 @@ def as_prompts(prompts: str | Iterable[str], most: int = MAX_PROMPTS) -> list[st
         if not isinstance(prompt, str) or not prompt.strip():
             raise UnghostError(f"Prompt {number} is {_not_text(prompt)}.")
         check_prompt(prompt)
+    require_own_names(listed)
     return listed

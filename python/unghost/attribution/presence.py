@@ -71,6 +71,11 @@ def presence_from(evidence: Tensor) -> Tensor:
     return torch.sigmoid(_SLOPE * evidence)
 
 
+def evidence_from(log_odds: Tensor) -> Tensor:
+    """For a model that has a probability of its own, which is then the presence."""
+    return log_odds / _SLOPE
+
+
 def judge(
     features: DenseFeatures, layout: Layout, vocabulary: Tensor, contest: Contest
 ) -> tuple[Tensor, Tensor]:

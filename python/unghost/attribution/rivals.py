@@ -5,7 +5,7 @@ user's distractors.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, islice, repeat
 
@@ -42,15 +42,19 @@ def find_rivals(
     targets: Tensor,
     distractors: Distractors | None,
     neighbours: bool,
+    known: Mapping[int, Relatives],
 ) -> tuple[list[str], Contest]:
-    """All the words that are anyone's rival, and the contest, whose indices are into them."""
+    """All the words that are anyone's rival, and the contest, whose indices are into them.
+
+    `known` has the relatives of the rows that are no text.
+    """
     vocabulary, step = default_vocabulary(), max(1, _AT_ONCE // len(space.vocabulary))
     named = _named(space, prompts, targets, distractors) if distractors else repeat([])
     roles, own, counts = [], [], []
     for first in range(0, len(prompts), step):
         cosines = (targets[first : first + step] @ space.vocabulary.T).numpy()
         for prompt, near in zip(prompts[first : first + step], cosines, strict=True):
-            kin = relatives(prompt_text(prompt), vocabulary[near.argmax()])
+            kin = known.get(len(roles)) or relatives(prompt_text(prompt), vocabulary[near.argmax()])
             roles.append(kin.roles)
             counts.append(min(len(kin.akin), FROM_VOCABULARY))
             own.append(_tolerances(kin, near, next(named), neighbours))

@@ -10,7 +10,7 @@ from typer import Option
 from unghost._utils import checks
 from unghost._utils.claims import claim_file
 from unghost._utils.errors import UnghostError
-from unghost.cli.options import JsonFlag, PromptFlags, with_flag_groups
+from unghost.cli.options import JsonFlag, PromptFlags, with_flag_groups, without_flags
 from unghost.cli.printing import print_json, print_line, print_table
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class StrategyFlags:
         return given
 
 
+@without_flags("query")
 @with_flag_groups
 def dictionary(
     *,

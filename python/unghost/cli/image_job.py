@@ -45,7 +45,10 @@ class ImageJob:
         self, shared: list[str], check: Callable[[Loaded], object], own_prompts: bool = True
     ) -> Iterator[Loaded]:
         """Each image that loads and passes `check`, with the shared prompts and then its own."""
+        from unghost.data.query import require_own_names
+
         for named in self._images:
+            require_own_names([*shared, *(named.prompts if own_prompts else ())])
             prompts = shared + [own for own in named.prompts if own_prompts and own not in shared]
             if not prompts:
                 raise UnghostError("There are no prompts: give -p cat, or --prompts-file FILE.")

@@ -20,6 +20,7 @@ from unghost.cli.options import (
     PairFlags,
     PromptFlags,
     with_flag_groups,
+    without_flags,
 )
 from unghost.cli.printing import note, print_json, print_line, print_table, print_texts
 from unghost.data.accounts import account
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from unghost.evaluation import GhostSources, Leakage, LeakageStudy
 
 
+@without_flags("query")
 @with_flag_groups
 def leakage(
     prompts: PromptFlags,

@@ -138,15 +138,21 @@ class PromptFlags:
     prompts_file: Annotated[Path | None, Option(help="A list of prompts: text, CSV or JSON.")] = (
         None
     )
+    query: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]FILE", help="A picture or a .npy vector to look for. Repeatable."),
+    ] = None
 
     def given(self) -> list[str] | None:
-        return self.read() if self.prompt or self.prompts_file else None
+        return self.read() if self.prompt or self.prompts_file or self.query else None
 
     def read(self) -> list[str]:
         from unghost.attribution.plan import as_prompts
+        from unghost.data.query import read_query
         from unghost.data.words import read_words
 
         prompts = (self.prompt or []) + (read_words(self.prompts_file) if self.prompts_file else [])
+        prompts += map(read_query, self.query or [])
         if not prompts:
             raise UnghostError("There are no prompts: give -p cat, or --prompts-file FILE.")
         return as_prompts(prompts)

@@ -27,6 +27,12 @@ class ClassName(str):
     __slots__ = ()
 
 
+class QueryName(str):
+    """Stands for something that is no text, so it is never reworded."""
+
+    __slots__ = ()
+
+
 def class_names(classes: Iterable[str]) -> tuple[str, ...]:
     """Mark a dataset's classes as such, except those that only their full names tell apart."""
     listed = list(map(str, classes))
@@ -42,6 +48,8 @@ def class_names(classes: Iterable[str]) -> tuple[str, ...]:
 
 def prompt_text(prompt: str) -> str:
     """Return what goes into the template. Typed text is whole, unless it has a WordNet id."""
+    if isinstance(prompt, QueryName):
+        return prompt
     text = _tidy(prompt)
     if isinstance(prompt, ClassName) or _states_sense(text):
         return readable(prompt)

@@ -7,7 +7,7 @@ from importlib.resources import files
 from itertools import islice
 
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.data.labels import class_names, full_name, prompt_text
+from unghost.data.labels import QueryName, class_names, full_name, prompt_text
 from unghost.data.wordnet import stated_sense
 
 # Each takes about as much memory as a run's prompt does.
@@ -42,6 +42,8 @@ def _texts(words: object, what: str) -> list[str]:
     if isinstance(words, set | frozenset):
         listed.sort(key=str)
     for word in listed:
+        if isinstance(word, QueryName):
+            raise UnghostError(f"{what} must be a list of words, and {word!r:.60} is a Query.")
         if not isinstance(word, str) or not word.strip():
             raise UnghostError(f"{what} must be a list of words, and {repr(word)[:60]} is not one.")
     return listed

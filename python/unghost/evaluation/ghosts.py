@@ -19,6 +19,7 @@ from unghost._utils.storage import write_atomically, write_csv, write_json
 from unghost.attribution.explainer import Explainer
 from unghost.attribution.plan import as_prompts, view_encoder
 from unghost.attribution.presets import Options
+from unghost.data.query import only_texts
 from unghost.evaluation.arms import settings_per_method, tuned_on
 from unghost.evaluation.bootstrap import correlation
 from unghost.evaluation.protocols import DatasetLike, Walk
@@ -86,7 +87,7 @@ class Leakage:
 
 def leakage(explainer: Explainer, labels: Iterable[str], **options: Unpack[Options]) -> Leakage:
     """Predict ghosts without an image. Of the options, `preset`, `osp` and `template` matter."""
-    listed = list(dict.fromkeys(as_prompts(labels)))
+    listed = list(dict.fromkeys(only_texts(as_prompts(labels), "Leakage")))
     if not 2 <= len(listed) <= MOST_LABELS:
         raise UnghostError(f"Leakage takes 2 to {MOST_LABELS:,} labels, not {len(listed):,}.")
     for name in ("scale", "size", "tiles", "layers", "threshold"):

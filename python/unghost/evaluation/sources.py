@@ -22,6 +22,7 @@ from unghost.attribution.presets import Options
 from unghost.attribution.settings import KEY_SPACE, OSP
 from unghost.data.images import ImageLike, load_image
 from unghost.data.labels import prompt_text
+from unghost.data.query import only_texts
 from unghost.dictionary import default_vocabulary, distractors_of
 from unghost.evaluation.arms import presence_settings
 from unghost.models.runtime import plain_computation
@@ -101,7 +102,7 @@ def ghost_sources(
     The options are those of `Explainer.explain`. The distractors of `osp` join the vocabulary as
     candidates, and its `max_atoms` is the most words to name.
     """
-    prompts = as_prompts([prompt])
+    prompts = only_texts(as_prompts([prompt]), "ghost_sources")
     if options.get("scale") not in (None, "raw") or options.get("threshold") is not None:
         raise UnghostError("Signed maps are always raw: leave out scale and threshold.")
     picture, settings = load_image(image), explainer.settings(options)

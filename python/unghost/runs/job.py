@@ -18,6 +18,7 @@ from unghost.attribution.plan import MAX_RUN_PROMPTS, Plan, as_prompts
 from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
 from unghost.data import labels
+from unghost.data.query import require_own_names
 from unghost.data.sources import Source, open_source
 from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Truth
@@ -150,6 +151,7 @@ def _prompts(source: Source, given: str | Iterable[str] | None) -> tuple[list[st
             f"There are no prompts{f' for {bare.id!r}' if own else ''}: give -p cat, or "
             "--prompts-file FILE, or a manifest with a prompt in every row."
         )
+    require_own_names([*shared, *own])
     shared = list(dict.fromkeys(shared))
     return shared, as_prompts(dict.fromkeys([*shared, *own]).keys(), MAX_RUN_PROMPTS)
 

@@ -147,6 +147,7 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
     if is_audit(stored):  # the rest needed no model, and has been compared
         return
     before, now = _flat(stored["settings"]), _flat(wanted["settings"])
+    yield from _other_queries(before.pop("queries", {}), now.pop("queries", {}))
     for key in {**before, **now}:
         if change := _changed(key, before.get(key), now.get(key)):
             yield change
@@ -160,6 +161,15 @@ def _differences(stored: Manifest, wanted: Manifest) -> Iterator[str]:
     uses_vocabulary = now["presence"] or now.get("dictionary") == "default"
     if uses_vocabulary and stored["vocabulary"] != wanted["vocabulary"]:
         yield f"unghost {stored.get('unghost')} had another vocabulary"
+
+
+def _other_queries(stored: Manifest, wanted: Manifest) -> Iterator[str]:
+    for name in {**stored, **wanted}:
+        old, new = (each.get(name, {"kind": "text"}) for each in (stored, wanted))
+        if change := _changed(f"{name!r:.60}", old["kind"], new["kind"]):
+            yield f"the kind of {change}"
+        elif old["checksum"] != new["checksum"]:
+            yield f"{name!r:.60} is another {new['kind']}"
 
 
 def may_have_been_cut(prompt: str) -> bool:
