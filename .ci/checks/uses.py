@@ -4,10 +4,12 @@ import http.client
 import io
 import json
 import os
+import re
 import shutil
 import sys
 import threading
 from contextlib import closing, redirect_stderr, redirect_stdout
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
@@ -178,25 +180,20 @@ def app() -> None:
     """Ask the server what a browser asks it as the page loads."""
     from unghost.app.server import serving
 
-    def fetch(path: str, body: object = None) -> str:
+    def fetch(path: str, body: bytes | None = None) -> str:
         with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)) as server:
-            headers = {"Content-Type": "application/json"}
-            server.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+            server.request("GET" if body is None else "POST", path, body)
             reply = server.getresponse()
             assert reply.status == 200, (path, reply.status)
             return reply.read().decode()
 
-    with serving(lambda: unghost.Explainer.from_pretrained(SIGLIP[1]), port=0) as url:
-        assert "ug-card" in fetch("/")  # our style sheet
-        config = json.loads(fetch("/config"))
-        values = {each["id"]: each["props"].get("value", "") for each in config["components"]}
-        events = config["dependencies"]
-        (load,) = (each for each in events if "load" in [name for _, name in each["targets"]])
-        (compare,) = (each for each in events if each["trigger_after"] == load["id"])
-        for event in (load, compare):
-            data = [values[each] for each in event["inputs"]]
-            request = {"fn_index": event["id"], "data": data, "session_hash": "check"}
-            shown = fetch("/gradio_api/run/predict", request)
+    load = partial(unghost.Explainer.from_pretrained, SIGLIP[1])
+    with serving(load, unghost.ChatExplainer.from_pretrained, "unused", port=0) as url:
+        assert "ug-card" in fetch("/style.css")
+        edition = re.findall(r'data-edition="(\w+)"', fetch("/"))[0]
+        ticket = json.loads(fetch("/photo", PHOTO.read_bytes()))["ticket"]
+        asked = f"edition={edition}&ticket={ticket}&prompts=cat&method=cam&scale=raw&max_atoms=2"
+        shown = fetch("/explain/results", f"{asked}&automatic=on".encode())
         assert "ug-panel" in shown, shown[:1000]
 
 

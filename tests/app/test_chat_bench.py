@@ -3,9 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import skimage.data
+from PIL import Image, ImageOps
 
 from support.tiny_lvlms import smolvlm
 from unghost import ChatExplainer, UnghostError
@@ -13,7 +13,7 @@ from unghost.app.chat_bench import ChatBench
 from unghost.chat.explainer import Request, View
 from unghost.models.lvlm.model import LVLM
 
-PHOTO = skimage.data.astronaut()[:40, :60]
+PHOTO = Image.fromarray(skimage.data.astronaut()[:40, :60])
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +37,13 @@ def test_a_photo_is_read_once_and_an_answer_made_once(explainer, monkeypatch):
     expected = [explainer.explain(PHOTO, **vars(each)).to_dict() for each in asked]
     encoded, answered = counted(monkeypatch, LVLM, "encode"), counted(monkeypatch, View, "answer")
     bench = ChatBench(lambda: explainer, "tiny", threading.Lock(), most_photos=2)
-    assert [bench.explain(bench.open(PHOTO), each)[0].to_dict() for each in asked] == expected
+    assert [bench.explain(PHOTO, each)[0].to_dict() for each in asked] == expected
     assert (len(encoded), len(answered)) == (1, 3)
 
-    assert bench.explain(bench.open(PHOTO), request(), split=True)[0].split
-    bench.explain(bench.open(255 - PHOTO), request())
+    assert bench.explain(PHOTO, request(), split=True)[0].split
+    bench.explain(ImageOps.invert(PHOTO), request())
     assert (len(encoded), len(answered)) == (3, 5)
-    bench.explain(bench.open(PHOTO), request())
+    bench.explain(PHOTO, request())
     assert (len(encoded), len(answered)) == (4, 5)
 
 
@@ -69,7 +69,7 @@ def test_stopping_ends_the_answer_under_way_and_touches_no_other_model(explainer
     bench = ChatBench(lambda: own, "tiny", TellingLock())
     hook = model.get_output_embeddings().register_forward_hook(wait_for_the_stop)
     with hook, ThreadPoolExecutor(1) as pool:
-        answering = pool.submit(bench.explain, bench.open(PHOTO), request(max_tokens=50))
+        answering = pool.submit(bench.explain, PHOTO, request(max_tokens=50))
         assert begun.wait(60)
         bench.stop()
         with pytest.raises(UnghostError, match="The app was stopped"):
@@ -79,7 +79,7 @@ def test_stopping_ends_the_answer_under_way_and_touches_no_other_model(explainer
     unloaded = ChatBench(lambda: own, "tiny", threading.Lock())
     unloaded.stop()
     with pytest.raises(UnghostError, match="The app was stopped"):
-        unloaded.explain(unloaded.open(PHOTO), request())
+        unloaded.explain(PHOTO, request())
 
 
 def test_the_model_loads_at_the_first_question_and_again_if_that_failed(explainer):
@@ -92,14 +92,12 @@ def test_the_model_loads_at_the_first_question_and_again_if_that_failed(explaine
         return explainer
 
     bench = ChatBench(load, "tiny", threading.Lock())
-    photo = bench.open(PHOTO)
     assert not attempts
     with pytest.raises(UnghostError, match="No network"):
-        bench.explain(photo, request())
-    assert not bench.is_loaded
+        bench.explain(PHOTO, request())
     for _ in range(2):
-        bench.explain(photo, request())
-    assert (len(attempts), bench.is_loaded) == (2, True)
+        bench.explain(PHOTO, request())
+    assert len(attempts) == 2
 
 
 @pytest.mark.parametrize(
@@ -114,9 +112,9 @@ def test_the_model_loads_at_the_first_question_and_again_if_that_failed(explaine
 def test_limits_come_before_the_model(options, message):
     bench = ChatBench(pytest.fail, "tiny", threading.Lock())
     with pytest.raises(UnghostError, match=message):
-        bench.explain(bench.open(PHOTO), request(**options))
+        bench.explain(PHOTO, request(**options))
 
 
-def test_a_tab_keeps_a_large_photo_shrunk():
-    photo = ChatBench(pytest.fail, "tiny", threading.Lock()).open(np.zeros((64, 4096, 3), np.uint8))
-    assert (photo.size, photo.image.size, photo.preview.size) == ((4096, 64), (2048, 32), (512, 8))
+def test_a_large_photo_is_shrunk(explainer):
+    bench = ChatBench(lambda: explainer, "tiny", threading.Lock())
+    assert bench.explain(Image.new("RGB", (4096, 64)), request())[0].image.size == (2048, 32)

@@ -14,7 +14,7 @@ def test_a_taken_port(run_cli):
 
 
 def test_a_missing_extra(run_cli, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gradio", None)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     result = run_cli("app", "--model", "./no-such-model", "--port", 0)
     assert result.status == 2
     (line,) = result.err.splitlines()

@@ -12,9 +12,12 @@ from PIL import Image
 from support.tiny_diffusion import BUILDERS
 from support.verdicts import VERDICTS, impose_verdicts
 from unghost import OSP, Explainer, UnghostError
-from unghost.app import markup
+from unghost.app import glossary, markup
 from unghost.app.controls import Controls, entries
 from unghost.app.workbench import Workbench
+from unghost.attribution.explanation import Explanation
+from unghost.attribution.methods import METHODS, SCALES
+from unghost.chat.methods import METHODS as CHAT_METHODS
 from unghost.models.diffusion.adapter import Diffusion
 
 CONTROLS = Controls(("cat", "sheep"), ("legrad",), "minmax")
@@ -34,6 +37,10 @@ def bench(explainer):
     return Workbench(explainer, most_photos=2)
 
 
+def explained(bench, photo, controls):
+    return bench.explain(photo, controls)[0]
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
@@ -45,29 +52,31 @@ def assert_close(actual, expected):
 def test_maps_are_those_of_explain(bench, explainer, scale, words, cosine):
     image = picture(0, (600, 700, 3))  # larger than the preview
     controls = Controls(("cat", "sheep"), tuple(bench.methods), scale, words or (), 3, cosine)
-    findings = bench.compare(bench.open(image), controls)
+    findings = explained(bench, bench.open(image), controls)
     assert len(findings.pairs) == 6
     osp = OSP(words, max_atoms=3, max_cosine=cosine)
-    for pair in findings.pairs:
-        for grids, choice in ((pair.plain, False), (pair.with_osp, osp)):
-            options = {"method": pair.method, "osp": choice, "scale": scale}
-            assert_close(grids, explainer.explain(image, controls.prompts, **options).grids)
-    first = explainer.explain(image, controls.prompts, osp=osp)
-    assert_close(findings.presence, first.presence)
-    assert findings.projection.removed == first.removed
+    for method, pair in zip(bench.methods, findings.pairs, strict=True):
+        for result, choice in zip(pair, (False, osp), strict=True):
+            options = {"method": method, "osp": choice, "scale": scale}
+            expected = explainer.explain(image, controls.prompts, **options)
+            assert_close(result.grids, expected.grids)
+            assert_close(result.presence, expected.presence)
+            assert result.removed == expected.removed
+            assert result.to_dict()["settings"] == expected.to_dict()["settings"]
 
 
 def test_cards_give_verdicts_and_only_the_users_own_distractors(bench, monkeypatch):
     impose_verdicts(monkeypatch)
     photo, controls = bench.open(picture(0)), replace(CONTROLS, prompts=tuple(VERDICTS))
-    findings = bench.compare(photo, controls)
-    html = markup.results(photo, findings)
+    findings = explained(bench, photo, controls)
+    html = markup.findings(photo, findings)
     said = re.findall('ug-verdict">(.*?)<', html)
     assert said == ["seen", "not seen; the model prefers dog", "not seen"]
     assert "OSP removed" not in html
-    assert "&lt;i&gt;" in markup.results(photo, replace(findings, verdicts=["<i>"] * 3))
-    own = bench.compare(photo, replace(controls, distractors=("sofa",)))
-    assert markup.results(photo, own).count("<span>sofa</span>") == 3
+    own = explained(bench, photo, replace(controls, distractors=("sofa",)))
+    assert markup.findings(photo, own).count("<span>sofa</span>") == 3
+    monkeypatch.setattr(Explanation, "rivals", ["<i>"] * 3)
+    assert "the model prefers &lt;i&gt;" in markup.findings(photo, findings)
 
 
 def test_a_photo_is_encoded_once(bench, encoded):
@@ -80,8 +89,8 @@ def test_a_photo_is_encoded_once(bench, encoded):
         {"max_atoms": 2, "max_cosine": 0.99},
         {"methods": ("legrad", "gradcam")},
     ):
-        bench.compare(photo, replace(CONTROLS, **change))
-    bench.compare(photo, replace(CONTROLS, methods=("densecam",)))
+        explained(bench, photo, replace(CONTROLS, **change))
+    explained(bench, photo, replace(CONTROLS, methods=("densecam",)))
     assert encoded == [5]  # the whole image and DenseCAM's 2 x 2 tiles
 
 
@@ -90,7 +99,7 @@ def test_the_cache_is_keyed_by_pixels_and_bounded(bench, encoded, tmp_path):
     counts = []
     sources = [picture(0), picture(1), tmp_path / "same.png", picture(2), picture(0), picture(1)]
     for number, source in enumerate(sources):
-        bench.compare(bench.open(source), replace(CONTROLS, prompts=(f"cat {number}",)))
+        explained(bench, bench.open(source), replace(CONTROLS, prompts=(f"cat {number}",)))
         counts.append(len(encoded))
     assert counts == [1, 2, 2, 3, 3, 4]
 
@@ -99,22 +108,22 @@ def test_tabs_get_their_own_maps_and_warnings(bench, explainer):
     def tab(seed):
         prompt = "cat " * 45 if seed % 2 else "cat"
         controls = replace(CONTROLS, prompts=(prompt,))
-        return bench.compare(bench.open(picture(seed)), controls)
+        return bench.explain(bench.open(picture(seed)), controls)
 
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(tab, [0, 1, 2, 3, 4, 1]))
-    assert [len(answer.notes) for answer in answers] == [0, 1, 0, 1, 0, 1]
-    assert "text window" in answers[-1].notes[0]
+    assert [len(notes) for _, notes in answers] == [0, 1, 0, 1, 0, 1]
+    assert "text window" in answers[-1][1][0]
     for seed in (0, 2, 4):
         alone = explainer.explain(picture(seed), "cat", method="legrad", scale="minmax")
-        assert_close(answers[seed].pairs[0].with_osp, alone.grids)
+        assert_close(answers[seed][0].pairs[0][1].grids, alone.grids)
 
 
 def test_a_flat_image_draws_on_the_raw_scale(bench):
     photo = bench.open(Image.new("RGB", (2000, 1), "red"))
-    findings = bench.compare(photo, replace(CONTROLS, scale="raw"))
-    assert not findings.pairs[0].plain.any()
-    assert "LeGrad: 0 to 1." in markup.results(photo, findings)
+    findings = explained(bench, photo, replace(CONTROLS, scale="raw"))
+    assert not findings.pairs[0][0].grids.any()
+    assert "LeGrad: 0 to 1." in markup.findings(photo, findings)
 
 
 def test_stable_diffusion(tmp_path, monkeypatch):
@@ -126,13 +135,19 @@ def test_stable_diffusion(tmp_path, monkeypatch):
     bench = Workbench(explainer)
     assert (bench.methods, bench.scales) == (["daam"], ["minmax", "raw"])
     photo, controls = bench.open(picture(0)), Controls(("cat",), ("daam",), "minmax")
-    bench.compare(photo, replace(controls, prompts=("sofa",), scale="raw"))
-    findings = bench.compare(photo, replace(controls, distractors=("dog", "sofa")))
+    explained(bench, photo, replace(controls, prompts=("sofa",), scale="raw"))
+    findings = explained(bench, photo, replace(controls, distractors=("dog", "sofa")))
     assert encoded == [1]
-    assert_close(findings.pairs[0].with_osp, expected)
-    html = markup.results(photo, findings)
+    assert_close(findings.pairs[0][1].grids, expected)
+    html = markup.findings(photo, findings)
     assert html.count("<img") == 2
-    assert "presence" not in html
+    assert "presence" not in html.lower()
+
+
+def test_every_choice_is_explained():
+    assert set(glossary.METHODS) == set(METHODS)
+    assert set(glossary.SCALES) == set(SCALES)
+    assert set(glossary.CHAT_METHODS) == set(CHAT_METHODS)
 
 
 def test_entries():
@@ -154,4 +169,4 @@ def test_entries():
 )
 def test_bad_questions(bench, change, message):
     with pytest.raises(UnghostError, match=message):
-        bench.compare(bench.open(picture(0)), replace(CONTROLS, **change))
+        explained(bench, bench.open(picture(0)), replace(CONTROLS, **change))

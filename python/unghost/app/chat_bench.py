@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from PIL import Image
@@ -12,24 +11,12 @@ from unghost.app.controls import check_limits
 from unghost.app.workbench import Recent, noted
 from unghost.chat.explainer import ChatExplainer, Request, View
 from unghost.chat.explanation import ChatExplanation
-from unghost.data.images import ImageLike, digest, load_image, shrunk
+from unghost.data.images import digest, shrunk
 
 LONGEST_QUESTION, LONGEST_ANSWER, MOST_TOKENS, MOST_PHRASES = 1000, 4000, 1024, 40
 LONGEST_SIDE = 2048
-_PREVIEW = 512
 _MOST_ANSWERS = 128
 _STOPPED = "The app was stopped."
-
-
-@dataclass(frozen=True)
-class ChatPhoto:
-    """All that a browser tab keeps of an image: at most 18 megabytes, however large it was."""
-
-    key: str
-    size: tuple[int, int]
-    preview: Image.Image
-    image: Image.Image
-    notes: list[str]
 
 
 class ChatBench:
@@ -49,27 +36,18 @@ class ChatBench:
         self._views: Recent[View] = Recent(most_photos)
         self._answers: Recent[tuple[str, bool]] = Recent(_MOST_ANSWERS)
 
-    @property
-    def is_loaded(self) -> bool:
-        return self._explainer is not None
-
-    def open(self, source: ImageLike) -> ChatPhoto:
-        with self._lock, noted() as notes:
-            whole = load_image(source)
-        image = shrunk(whole, LONGEST_SIDE)
-        return ChatPhoto(digest(image), whole.size, shrunk(image, _PREVIEW), image, notes)
-
     def explain(
-        self, photo: ChatPhoto, request: Request, split: bool = False
+        self, photo: Image.Image, request: Request, split: bool = False
     ) -> tuple[ChatExplanation, list[str]]:
         """With any warnings. A model that fails to load is tried again at the next question."""
         _check_size(request)
+        image = shrunk(photo, LONGEST_SIDE)
         with self._lock, noted() as notes:
             explainer = self._explainer = self._explainer or self._load()
             if self._is_stopped:  # perhaps while the model loaded
                 raise UnghostError(_STOPPED)
-            seen, asked = (photo.key, split), (request.question, request.max_tokens)
-            view = self._views.get(seen, partial(explainer.view, photo.image, split=split))
+            seen, asked = (digest(image), split), (request.question, request.max_tokens)
+            view = self._views.get(seen, partial(explainer.view, image, split=split))
             is_own = request.answer is None
             own = self._answers.get((seen, asked), partial(view.answer, *asked)) if is_own else None
             result = view.explain(request, own)

@@ -1,7 +1,8 @@
 """What the page's controls ask about a photo, checked."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from unghost._utils.errors import UnghostError
 from unghost.attribution.osp import DEFAULT_ATOMS
@@ -37,6 +38,14 @@ class Controls:
 def entries(text: str) -> tuple[str, ...]:
     """One a line, without blanks and repeats."""
     return tuple(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
+
+
+def number(text: str) -> Any:
+    """What is no number stays text, for the check that knows what was expected."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def check_limits(listed: tuple[str, ...], what: str, most: int, command: str = "explain") -> None:

@@ -8,10 +8,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # Any port, so that an SSH tunnel works.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
-# Gradio's routes that fetch a URL, or hand an upload back. The page uses none.
-_FETCHING = re.compile(r"/gradio_api/(file|proxy)[=/]")
-# Gradio's own scripts need both of the unsafe sources.
-_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'"
+# Pictures come inside the markup, and a chat model's answer brings its own style. No script does.
+_POLICY = (
+    "default-src 'self'; img-src data: blob:; style-src 'self' 'unsafe-inline'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
 
 
 class LocalOnly:
@@ -23,7 +24,8 @@ class LocalOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["Content-Security-Policy"] = _POLICY
+                headers = MutableHeaders(scope=message)
+                headers.update({"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"})
             await send(message)
 
         if scope["type"] == "lifespan" or _allowed(scope):
@@ -37,4 +39,4 @@ def _allowed(scope: Scope) -> bool:
     headers = Headers(scope=scope)
     host = headers.get("host", "")
     own_page = headers.get("origin") in (None, f"http://{host}")
-    return own_page and bool(_LOOPBACK.fullmatch(host)) and not _FETCHING.match(scope["path"])
+    return own_page and bool(_LOOPBACK.fullmatch(host))

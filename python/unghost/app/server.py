@@ -1,12 +1,7 @@
-"""Serves the page on loopback.
-
-Gradio's `launch` is not used: it takes hosts, share links and proxies from the environment, and
-finds a port taken only after the model has loaded.
-"""
+"""Serves the page on loopback."""
 
 import os
 import socket
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,39 +28,20 @@ def serving(
     `load` is called once the port and the extra are known to be there, and `load_chat` at the
     first question.
     """
-    with (
-        _listen(port) as listener,
-        tempfile.TemporaryDirectory(prefix="unghost-app-") as uploads,
-        _gradio_environment(uploads),
-    ):
-        gradio = import_extra("gradio", "app")
-        from fastapi import FastAPI
-
+    with _listen(port) as listener:
+        for package in ("starlette", "uvicorn"):
+            import_extra(package, "app")
         from unghost.app.chat_bench import ChatBench
         from unghost.app.guard import LocalOnly
-        from unghost.app.page import build_page, look
+        from unghost.app.site import Site
         from unghost.app.workbench import Workbench
 
         bench = Workbench(load())
         chat = ChatBench(load_chat, chat_model, bench.lock)
-        site = gradio.mount_gradio_app(
-            FastAPI(openapi_url=None),
-            build_page(bench, chat),
-            "/",
-            server_name=HOST,
-            footer_links=[],
-            run_history=False,
-            show_error=False,
-            ssr_mode=False,
-            mcp_server=False,
-            enable_monitoring=False,
-            **look(),
-        )
-        with _running(LocalOnly(site), listener):
+        with _running(LocalOnly(Site(bench, chat).app), listener):
             try:
                 yield f"http://{HOST}:{listener.getsockname()[1]}/"
             finally:
-                site.routes[-1].app.stop_event.set()  # ends open tabs' heartbeat streams
                 chat.stop()
 
 
@@ -79,21 +55,6 @@ def _listen(port: int | None) -> socket.socket:
         raise UnghostError(
             f"Port {port} cannot be used ({reason}): choose another, or leave out --port."
         ) from error
-
-
-@contextmanager
-def _gradio_environment(uploads: str) -> Iterator[None]:
-    """Ours in place of the user's variables, some of which Gradio reads as it is imported."""
-    ours = {"GRADIO_ANALYTICS_ENABLED": "False", "GRADIO_TEMP_DIR": uploads}
-    names = [name for name in os.environ if name.startswith("GRADIO_") or name == "SPACE_ID"]
-    theirs = {name: os.environ.pop(name) for name in names}
-    os.environ.update(ours)
-    try:
-        yield
-    finally:
-        for name in ours:
-            del os.environ[name]
-        os.environ.update(theirs)
 
 
 @contextmanager

@@ -1,64 +1,50 @@
-"""The app's logic: each method with and without OSP, with no view of a photo encoded twice."""
+"""The app's logic: each method with and without OSP from one forward pass, segment and compare."""
 
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
 from PIL import Image
-from torch import Tensor
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostWarning
-from unghost.app.controls import Controls
+from unghost.app.controls import MOST_PROMPTS, Controls, check_limits
+from unghost.attribution.comparison import Comparison
 from unghost.attribution.explainer import Explainer
-from unghost.attribution.explanation import explanations, verdict
+from unghost.attribution.explanation import Explanation, explanations
 from unghost.attribution.methods import SCALES
-from unghost.attribution.osp import Projection
 from unghost.attribution.plan import Maps, Plan, view_encoder
-from unghost.attribution.settings import OSP
+from unghost.attribution.segmentation import Segmentation
+from unghost.attribution.settings import OSP, Settings
 from unghost.attribution.views import Activations, Views
-from unghost.data.images import ImageLike, digest, load_image
+from unghost.data.images import ImageLike, decode, digest, load_image, shrunk
 from unghost.models.base import Capability
 
-_PREVIEW = (512, 512)
+_PREVIEW = 512
 _MOST_COLUMNS = 128
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Photo:
-    """All that a browser tab keeps of an image: a few megabytes, however large it was."""
-
+    name: str
     key: str
-    size: tuple[int, int]
+    image: Image.Image
     preview: Image.Image
     views: Views
     notes: list[str]
 
 
 @dataclass(frozen=True)
-class MethodMaps:
-    """A method's maps, [prompts, h, w]."""
-
-    method: str
-    plain: Tensor
-    with_osp: Tensor
-
-
-@dataclass(frozen=True)
 class Findings:
     controls: Controls
-    texts: list[str]
-    pairs: list[MethodMaps]
-    presence: Tensor | None  # the first method's; DAAM has none
-    verdicts: list[str]  # that presence in words, with any rival
-    projection: Projection | None  # DAAM has no one list of removed words
-    notes: list[str]
+    pairs: list[tuple[Explanation, Explanation]]  # for each method: plain, and with OSP
 
 
 class Workbench:
@@ -70,45 +56,65 @@ class Workbench:
             explainer.adapter.name,
             explainer.methods,
         )
-        has_presence = explainer.can(Capability.DENSE_FEATURES)
-        self.scales = [scale for scale in SCALES if has_presence or scale != "calibrated"]
+        self.has_presence = explainer.can(Capability.DENSE_FEATURES)
+        self.scales = [scale for scale in SCALES if self.has_presence or scale != "calibrated"]
         # This encodes the vocabulary now, where its progress shows, and not behind a waiting page.
         plans = [self._plan(["photo"], method, False) for method in self.methods]
         self._encoder = view_encoder(explainer.adapter, plans)
         self._activations: Recent[Activations] = Recent(most_photos)
         self._columns: Recent[tuple[Maps, list[str]]] = Recent(_MOST_COLUMNS)
+        # Only so that a download needs no second pass: each holds its photo.
+        self._segmented: Recent[tuple[Segmentation, list[str]]] = Recent(1)
+        self._compared: Recent[tuple[Comparison, list[str]]] = Recent(1)
         self.lock = threading.Lock()
 
-    def open(self, source: ImageLike) -> Photo:
+    def open(self, source: ImageLike, name: str = "photo") -> Photo:
         with self.lock, noted() as notes:
-            image = load_image(source)
-        key, size, views = digest(image), image.size, self._encoder.preprocess(image)
-        image.thumbnail(_PREVIEW)
-        return Photo(key, size, image, views, notes)
+            image = decode(source, name) if isinstance(source, bytes) else load_image(source)
+        views = self._encoder.preprocess(image)
+        return Photo(name, digest(image), image, shrunk(image, _PREVIEW), views, notes)
 
-    def compare(self, photo: Photo, controls: Controls) -> Findings:
-        checks.one_of(scale := controls.scale, self.scales, "scale")
+    def explain(self, photo: Photo, controls: Controls) -> tuple[Findings, list[str]]:
+        """With any warnings, as `segment` and `compare` are."""
+        checks.one_of(controls.scale, self.scales, "scale")
         methods = checks.some_of(controls.methods, self.methods, "method")
-        pairs, notes, with_osp = [], [], []
+        notes: list[str] = []
+
+        def explained(method: str, osp: OSP | bool) -> Explanation:
+            maps, said = self._column(photo, controls.prompts, method, osp)
+            notes.extend(said)
+            plan = copy(maps.plan)  # the kept maps are raw, and serve every scale
+            plan.settings = self._settings(method, osp, controls.scale)
+            return next(explanations([photo.image], replace(maps, plan=plan)))
+
         with self.lock:
-            for method in methods:
-                plain, plain_notes = self._column(photo, controls.prompts, method, False)
-                maps, osp_notes = self._column(photo, controls.prompts, method, controls.osp)
-                pairs.append(MethodMaps(method, plain.scaled(scale)[0], maps.scaled(scale)[0]))
-                notes += plain_notes + osp_notes
-                with_osp.append(maps)
-        (first,) = explanations([photo.preview], with_osp[0])
-        presence = first.presence if first.scores else None
-        verdicts = list(map(verdict, first.seen.tolist(), first.rivals)) if first.scores else []
-        notes = list(dict.fromkeys(notes))
-        return Findings(controls, first.texts, pairs, presence, verdicts, first.projection, notes)
+            pairs = [(explained(each, False), explained(each, controls.osp)) for each in methods]
+        return Findings(controls, pairs), list(dict.fromkeys(notes))
+
+    def segment(
+        self, photo: Photo, prompts: tuple[str, ...], within: str | None
+    ) -> tuple[Segmentation, list[str]]:
+        check_limits(prompts, "prompts", MOST_PROMPTS, "segment")
+        check_limits((within or "",), "wholes", 1)
+        work = partial(self._explainer.segment, photo.image, prompts, within=within)
+        with self.lock:
+            return self._segmented.get((photo.key, prompts, within), partial(_with_notes, work))
+
+    def compare(
+        self, photo: Photo, first: str, second: str, method: str
+    ) -> tuple[Comparison, list[str]]:
+        check_limits((first, second), "prompts", 2)
+        work = partial(self._explainer.compare, photo.image, first, second, method=method)
+        with self.lock:
+            return self._compared.get(
+                (photo.key, first, second, method), partial(_with_notes, work)
+            )
 
     def _column(
         self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool
     ) -> tuple[Maps, list[str]]:
         def compute() -> tuple[Maps, list[str]]:
-            with noted() as notes:
-                plan = self._plan(list(prompts), method, osp)
+            plan, notes = _with_notes(partial(self._plan, list(prompts), method, osp))
             activations = self._activations.get(
                 photo.key, partial(self._encoder.encode, [photo.views])
             )
@@ -117,8 +123,10 @@ class Workbench:
         return self._columns.get((photo.key, prompts, method, osp), compute)
 
     def _plan(self, prompts: list[str], method: str, osp: OSP | bool) -> Plan:
-        settings = self._explainer.settings({"method": method, "osp": osp, "scale": "raw"})
-        return self._explainer.plan(prompts, settings)
+        return self._explainer.plan(prompts, self._settings(method, osp, "raw"))
+
+    def _settings(self, method: str, osp: OSP | bool, scale: str) -> Settings:
+        return self._explainer.settings({"method": method, "osp": osp, "scale": scale})
 
 
 class Recent(Generic[T]):
@@ -135,6 +143,12 @@ class Recent(Generic[T]):
                 self._values.popitem(last=False)
         self._values.move_to_end(key)
         return self._values[key]
+
+
+def _with_notes(work: Callable[[], T]) -> tuple[T, list[str]]:
+    with noted() as notes:
+        result = work()
+    return result, list(dict.fromkeys(notes))
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def serve(
     from unghost.app.server import serving
 
     chat = ChatFlags(chat_model, model.device, model.dtype, model.allow_pickle)
-    # `kill` ends it as Ctrl-C does, so that the folder of uploads goes too.
+    # `kill` ends it as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt), serving(model.load, chat.load, chat.name, port) as url:
