@@ -45,6 +45,10 @@ def test_a_photo_is_read_once_and_an_answer_made_once(explainer, monkeypatch):
     assert (len(encoded), len(answered)) == (3, 5)
     bench.explain(PHOTO, request())
     assert (len(encoded), len(answered)) == (4, 5)
+    judged = counted(monkeypatch, View, "explain")
+    for each in (request(), request(answer="A dog.", phrases=["dog"]), request(answer="A dog.")):
+        bench.explain(PHOTO, each)
+    assert len(judged) == 2
 
 
 def test_stopping_ends_the_answer_under_way_and_touches_no_other_model(explainer, tmp_path):

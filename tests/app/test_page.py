@@ -279,6 +279,7 @@ def test_downloads_and_enlarged_maps_are_the_librarys(page, model_folder, photo)
     maps = [overlaid(result.image, grid) for result in results for grid in result.grids]
     distances = [np.abs(shown(large) - np.asarray(each)).mean() for each in maps]
     assert (np.argmin(distances), min(distances) < 3) == (7, True)
+    assert_same_picture(download(page, "Download"), np.asarray(results[3].overlay("=1+1")))
     large.click()
     expect(page.get_by_role("dialog")).to_be_hidden()
 
@@ -370,13 +371,9 @@ def test_a_reload_keeps_the_photo_for_this_tab_alone(page, server, photo):
     assert page.evaluate(STORED) == []
 
 
-def test_it_shows_its_work_and_outlives_the_server(blank, explainer, photo, tmp_path, monkeypatch):
-    page, status, go_on, plan = (
-        blank,
-        blank.get_by_role("status"),
-        threading.Event(),
-        explainer.plan,
-    )
+def test_it_shows_its_work_and_outlives_the_server(blank, explainer, photo, monkeypatch):
+    page, status = blank, blank.get_by_role("status")
+    go_on, plan = threading.Event(), explainer.plan
     with serving(lambda: explainer, pytest.fail, "none", port=0) as url:
         page.goto(url)
         upload(page, photo)
@@ -389,15 +386,21 @@ def test_it_shows_its_work_and_outlives_the_server(blank, explainer, photo, tmp_
         settle(page)
     enter(page, "Prompts", "cup")
     expect(status).to_contain_text("No connection")
-    port = urlsplit(url).port
-    with serving(lambda: explainer, pytest.fail, "none", port):
+    with serving(lambda: explainer, pytest.fail, "none", urlsplit(url).port):
         expect(page.locator(".ug-card h2")).to_have_text(["cup"])
         assert_close(download(page, "Maps")["densecam_osp"], explainer.explain(photo, "cup").grids)
 
-    # It comes back with another kind of model, whose page has other controls.
+
+def test_stable_diffusion_after_a_restart(blank, explainer, photo, tmp_path):
+    """Its page has other controls, which the tab that was left open must get."""
+    page = blank
+    with serving(lambda: explainer, pytest.fail, "none", port=0) as url:
+        page.goto(url)
+        enter(page, "Prompts", "cup")
+        upload(page, photo)
     BUILDERS["sd2"](tmp_path / "sd")
     diffusion = Explainer.from_pretrained(tmp_path / "sd")
-    with serving(lambda: diffusion, pytest.fail, "none", port):
+    with serving(lambda: diffusion, pytest.fail, "none", urlsplit(url).port):
         enter(page, "Distractors", "bowl\nsofa")
         expect(page.locator(".ug-panel figcaption")).to_have_text(["DAAM plain", "DAAM with OSP"])
         expect(page.get_by_role("tab")).to_have_text(["Prompts", "Chat"])

@@ -8,7 +8,7 @@ from PIL import Image
 
 from unghost._utils.errors import UnghostError
 from unghost.app.controls import check_limits
-from unghost.app.workbench import Recent, noted
+from unghost.app.workbench import Recent, with_notes
 from unghost.chat.explainer import ChatExplainer, Request, View
 from unghost.chat.explanation import ChatExplanation
 from unghost.data.images import digest, shrunk
@@ -35,6 +35,8 @@ class ChatBench:
         self._is_stopped = False
         self._views: Recent[View] = Recent(most_photos)
         self._answers: Recent[tuple[str, bool]] = Recent(_MOST_ANSWERS)
+        # So that a download or a reload judges nothing again.
+        self._judged: Recent[tuple[ChatExplanation, list[str]]] = Recent(1)
 
     def explain(
         self, photo: Image.Image, request: Request, split: bool = False
@@ -42,16 +44,19 @@ class ChatBench:
         """With any warnings. A model that fails to load is tried again at the next question."""
         _check_size(request)
         image = shrunk(photo, LONGEST_SIDE)
-        with self._lock, noted() as notes:
+        seen, asked = (digest(image), split), (request.question, request.max_tokens)
+
+        def judge() -> ChatExplanation:
             explainer = self._explainer = self._explainer or self._load()
             if self._is_stopped:  # perhaps while the model loaded
                 raise UnghostError(_STOPPED)
-            seen, asked = (digest(image), split), (request.question, request.max_tokens)
             view = self._views.get(seen, partial(explainer.view, image, split=split))
             is_own = request.answer is None
             own = self._answers.get((seen, asked), partial(view.answer, *asked)) if is_own else None
-            result = view.explain(request, own)
-        return result, list(dict.fromkeys(notes))
+            return view.explain(request, own)
+
+        with self._lock:
+            return self._judged.get((seen, repr(request)), partial(with_notes, judge))
 
     def stop(self) -> None:
         """End the answer that is under way, which could take minutes, and begin no other."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import csv_bytes, json_bytes
+from unghost.app.markup import Panel
 from unghost.app.workbench import Findings
 from unghost.attribution import comparison_figure, figure, segmentation_figure
 from unghost.attribution.comparison import Comparison
@@ -23,7 +24,7 @@ _DPI = 150
 
 
 def _png(image: Image.Image) -> bytes:
-    image.save(stream := io.BytesIO(), "PNG")
+    image.save(stream := io.BytesIO(), "PNG", compress_level=3)
     return stream.getvalue()
 
 
@@ -60,6 +61,12 @@ def _grids(findings: Findings) -> bytes:
     return _npz(grids)
 
 
+def _labels(result: Segmentation) -> bytes:
+    image = Image.fromarray(result.labels.numpy().astype(np.uint8) + np.uint8(1))  # none wraps to 0
+    image.putpalette(segmentation_figure.palette(result).tobytes())
+    return _png(image)
+
+
 def _comparison_row(result: Comparison) -> bytes:
     names = "first", "second", "preferred", "margin", "highest", "lowest", "reference"
     summary, how = result.to_dict(), {"method": result.method, "model": result.model}
@@ -85,13 +92,16 @@ OF_FINDINGS: dict[str, Callable[[Findings], bytes]] = {
     "json": lambda findings: json_bytes([each.to_dict() for each in chain(*findings.pairs)]),
     "npz": _grids,
 }
+OF_PANEL: dict[str, Callable[[Panel], bytes]] = {
+    "png": lambda panel: _png(panel.result.overlay(panel.row)),
+}
 OF_SEGMENTATION: dict[str, Callable[[Segmentation], bytes]] = {
     "png": segmentation_figure.draw_png,
     "csv": lambda result: csv_bytes(
         row | {"model": result.model} for row in result.to_dict()["prompts"]
     ),
     "json": _json,
-    "labels.png": lambda result: _png(result._label_image()),
+    "labels.png": _labels,
 }
 OF_COMPARISON: dict[str, Callable[[Comparison], bytes]] = {
     "png": lambda result: comparison_figure.draw_png(result, _DPI),

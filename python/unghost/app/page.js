@@ -6,6 +6,7 @@ const REFUSED = 400, OTHER_EDITION = 409, PHOTO_GONE = 410;
 const RETRY_MS = 1000;
 const $ = (selector, within = document) => within.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
+const isWide = () => matchMedia("(width >= 800px)").matches;
 const fields = all("form :is(input, textarea)");
 
 let photo = null; // {file, ticket}, where the example's file is null
@@ -80,6 +81,15 @@ async function ask(path, asked) {
   }
 }
 
+async function download(tab, suffix, asked, ending = tab) {
+  const stem = (asked.photo.file?.name ?? "astronaut").replace(/\.[^.]*$/, "");
+  const content = await working("Making the file…", () => ask(`${tab}/${suffix}`, asked));
+  const link = document.createElement("a");
+  Object.assign(link, { href: URL.createObjectURL(content), download: `${stem}-${ending}.${suffix}` });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
 // The tabs
 
 class Tab {
@@ -97,6 +107,7 @@ class Tab {
     this.form.addEventListener("submit", (event) => {
       event.preventDefault();
       this.want();
+      if (!isWide()) $(".ug-go", section).scrollIntoView({ behavior: "smooth" }); // the results are below it
     });
     this.form.addEventListener("input", () => say(this.error));
     this.form.addEventListener("change", () => this.refresh());
@@ -153,20 +164,10 @@ class Tab {
     this.results.ariaBusy = null;
   }
 
-  // Of what is shown, whatever has been typed since.
+  // Of what is shown, or is about to be: the click may have just taken the focus from a field.
   async download(suffix) {
-    const asked = this.shown;
-    const stem = (asked.photo.file?.name ?? "astronaut").replace(/\.[^.]*$/, "");
     say(this.error);
-    try {
-      const content = await working("Making the file…", () => ask(`${this.name}/${suffix}`, asked));
-      const link = document.createElement("a");
-      Object.assign(link, { href: URL.createObjectURL(content), download: `${stem}-${this.name}.${suffix}` });
-      link.click();
-      setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-    } catch (error) {
-      say(this.error, error.message);
-    }
+    await download(this.name, suffix, this.wanted).catch((error) => say(this.error, error.message));
   }
 }
 
@@ -196,16 +197,26 @@ async function enlarge(clicked, asked) {
   const large = $("img", dialog);
   Object.assign(large, { src: small.src, alt: small.alt });
   $("span", dialog).textContent = small.alt;
+  const panel = button?.dataset.panel;
+  const save = $("#save-map");
+  save.hidden = !panel;
   dialog.showModal();
-  if (!button?.dataset.panel) return;
+  if (!panel) return;
+  const map = { ...asked, words: `${asked.words}&panel=${panel}` };
+  const tell = (error) => large.alt === small.alt && $("span", dialog).append(`. ${error.message}`);
+  save.onclick = async (event) => {
+    event.stopPropagation();
+    save.disabled = true;
+    await download("map", "png", map, small.alt.replace(/[^\p{L}\p{N}]+/gu, "-")).catch(tell);
+    save.disabled = false;
+  };
   // The page's own maps are small, so this one is drawn again.
-  const words = `${asked.words}&panel=${button.dataset.panel}`;
   try {
-    const markup = await (await ask("enlarge/results", { ...asked, words })).text();
+    const markup = await (await ask("map/results", map)).text();
     const sharp = $("img", new DOMParser().parseFromString(markup, "text/html"));
     if (large.src === small.src) large.src = sharp.src;
   } catch (error) {
-    if (large.src === small.src) $("span", dialog).append(`. ${error.message}`);
+    tell(error);
   }
 }
 
@@ -299,7 +310,7 @@ for (const field of fields.filter(({ id }) => id in keptFields)) {
   else if (value || field.type === "checkbox") field.checked = value; // another model may lack the kept choice
 }
 applyFields();
-for (const settings of all(".ug-settings")) settings.open = matchMedia("(width >= 800px)").matches;
+for (const settings of all(".ug-settings")) settings.open = isWide();
 showTab(recall("tab"));
 await choose(keptPhoto, { isNew: false });
 if (!photo) choose(() => null, { isNew: false });

@@ -95,10 +95,11 @@ def _asset(name: str) -> bytes:
 
 async def _body(request: Request, most: int, what: str) -> bytes:
     content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > most:
-            raise UnghostError(f"{what} is over the page's limit of {most >> 20:,} MiB.")
+    async for chunk in request.stream():  # to its end, or the browser sees a lost connection
+        if len(content) <= most:
+            content += chunk
+    if len(content) > most:
+        raise UnghostError(f"{what} is over the page's limit of {most >> 20:,} MiB.")
     return bytes(content)
 
 

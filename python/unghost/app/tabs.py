@@ -31,8 +31,8 @@ def tabs_for(bench: Workbench, chat: ChatBench) -> dict[str, Tab[Any]]:
     """Those that the model can have."""
     tabs: dict[str, Tab[Any]] = {
         "explain": Tab(partial(_explain, bench), markup.findings, downloads.OF_FINDINGS),
-        # The same for a single map, drawn large.
-        "enlarge": Tab(partial(_enlarge, bench), markup.enlarged, {}),
+        # One of that tab's maps, enlarged.
+        "map": Tab(partial(_map, bench), markup.enlarged, downloads.OF_PANEL),
     }
     if bench.has_presence:
         tabs |= {
@@ -54,7 +54,7 @@ def _explain(bench: Workbench, photo: Photo, fields: QueryParams) -> tuple[Findi
     return bench.explain(photo, controls)
 
 
-def _enlarge(bench: Workbench, photo: Photo, fields: QueryParams) -> tuple[markup.Panel, list[str]]:
+def _map(bench: Workbench, photo: Photo, fields: QueryParams) -> tuple[markup.Panel, list[str]]:
     findings, _ = _explain(bench, photo, fields)
     panels = {panel.key: panel for panel in markup.panels(findings)}
     if (panel := panels.get(fields.get("panel", ""))) is None:

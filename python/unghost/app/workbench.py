@@ -3,8 +3,7 @@
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -69,8 +68,10 @@ class Workbench:
         self.lock = threading.Lock()
 
     def open(self, source: ImageLike, name: str = "photo") -> Photo:
-        with self.lock, noted() as notes:
-            image = decode(source, name) if isinstance(source, bytes) else load_image(source)
+        with self.lock:
+            image, notes = with_notes(
+                lambda: decode(source, name) if isinstance(source, bytes) else load_image(source)
+            )
         views = self._encoder.preprocess(image)
         return Photo(name, digest(image), image, shrunk(image, _PREVIEW), views, notes)
 
@@ -98,7 +99,7 @@ class Workbench:
         check_limits((within or "",), "wholes", 1)
         work = partial(self._explainer.segment, photo.image, prompts, within=within)
         with self.lock:
-            return self._segmented.get((photo.key, prompts, within), partial(_with_notes, work))
+            return self._segmented.get((photo.key, prompts, within), partial(with_notes, work))
 
     def compare(
         self, photo: Photo, first: str, second: str, method: str
@@ -106,15 +107,13 @@ class Workbench:
         check_limits((first, second), "prompts", 2)
         work = partial(self._explainer.compare, photo.image, first, second, method=method)
         with self.lock:
-            return self._compared.get(
-                (photo.key, first, second, method), partial(_with_notes, work)
-            )
+            return self._compared.get((photo.key, first, second, method), partial(with_notes, work))
 
     def _column(
         self, photo: Photo, prompts: tuple[str, ...], method: str, osp: OSP | bool
     ) -> tuple[Maps, list[str]]:
         def compute() -> tuple[Maps, list[str]]:
-            plan, notes = _with_notes(partial(self._plan, list(prompts), method, osp))
+            plan, notes = with_notes(partial(self._plan, list(prompts), method, osp))
             activations = self._activations.get(
                 photo.key, partial(self._encoder.encode, [photo.views])
             )
@@ -145,21 +144,15 @@ class Recent(Generic[T]):
         return self._values[key]
 
 
-def _with_notes(work: Callable[[], T]) -> tuple[T, list[str]]:
-    with noted() as notes:
-        result = work()
-    return result, list(dict.fromkeys(notes))
-
-
-@contextmanager
-def noted() -> Iterator[list[str]]:
-    """Collect unghost's warnings. Python's filters are process-wide, so hold the lock."""
-    notes: list[str] = []
+def with_notes(work: Callable[[], T]) -> tuple[T, list[str]]:
+    """And unghost's warnings. Python's filters are process-wide, so hold the lock."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UnghostWarning)
-        yield notes
+        result = work()
+    notes = []
     for each in caught:
         if issubclass(each.category, UnghostWarning):
             notes.append(str(each.message))
         else:
             warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+    return result, list(dict.fromkeys(notes))
