@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from unghost._utils.errors import UnghostError, UnghostWarning
 
 if TYPE_CHECKING:
+    from unghost.attribution.coco_results import CocoResults
     from unghost.attribution.comparison import Comparison
     from unghost.attribution.explainer import Explainer
     from unghost.attribution.explanation import Explanation
@@ -25,6 +26,7 @@ __all__ = [
     "Audit",
     "ChatExplainer",
     "ChatExplanation",
+    "CocoResults",
     "Comparison",
     "Explainer",
     "Explanation",
@@ -45,6 +47,7 @@ _LAZY_NAMES = {
     "Audit": "unghost.runs.audit_folder",
     "ChatExplainer": "unghost.chat.explainer",
     "ChatExplanation": "unghost.chat.explanation",
+    "CocoResults": "unghost.attribution.coco_results",
     "Comparison": "unghost.attribution.comparison",
     "Explainer": "unghost.attribution.explainer",
     "Explanation": "unghost.attribution.explanation",

@@ -25,7 +25,10 @@ def explainer(tiny):
 def made(grid, reference=1.0, margin=0.1, first="cat", second="dog"):
     image = Image.new("RGB", (60, 40), (120,) * 3)
     texts, grid = [first, second], torch.tensor(grid)
-    return Comparison(image, first, second, texts, grid, margin, reference, "m", "cam", {})
+    presence = torch.ones(2)
+    return Comparison(
+        image, first, second, texts, grid, margin, reference, presence, "m", "cam", {}
+    )
 
 
 @pytest.mark.parametrize("kind", ["transformers-siglip", "transformers-clip"])
@@ -70,8 +73,16 @@ def test_pairs_on_one_photo_share_their_reference_and_nothing_is_projected(expla
     assert first.reference == second.reference > 0
 
 
+@pytest.mark.parametrize("method", ["densecam", "gradcam"])
+def test_presence_is_that_of_explain(explainer, method):
+    result = explainer.compare(photo(), "cat", "bus", method=method)
+    expected = explainer.explain(photo(), ["cat", "bus"], method=method).presence
+    torch.testing.assert_close(result.presence, expected, rtol=1e-3, atol=1e-6)
+    assert result.to_dict()["seen"] == (expected >= 0.5).tolist()
+
+
 def redness(result):
-    pixels = np.asarray(result.overlay()).astype(int)
+    pixels = np.asarray(result.overlay(label=False)).astype(int)
     return pixels[..., 0] - pixels[..., 2]
 
 
@@ -93,7 +104,10 @@ def test_files_and_hostile_text(tmp_path):
     result = made([[1.0, -3.0]], margin=-0.25, first="../x<script>", second="$\\bad{$ 猫\x1b")
     (tmp_path / "comparison.png").write_text("mine")
     summary = result.save(tmp_path)
-    names = {"comparison.png", *(f"comparison-2.{kind}" for kind in ("png", "npz", "json"))}
+    names = {
+        "comparison.png",
+        *(f"comparison-2.{kind}" for kind in ("png", "overlay.png", "npz", "json")),
+    }
     assert {path.name for path in tmp_path.iterdir()} == names
     assert (tmp_path / "comparison.png").read_text() == "mine"
     assert json.loads(Path(summary["files"]["json"]).read_text("utf-8")) == summary

@@ -119,10 +119,11 @@ def test_the_figure_stays_readable(drawn, made, pictures, text):
 
 def test_an_overlay_has_the_photos_size_and_the_maps_place():
     made = result(size=(1500, 800))  # more than one band
-    picture = np.asarray(made.overlay("dog")).astype(int).sum(-1)
+    picture = np.asarray(made.overlay("dog", label=False)).astype(int).sum(-1)
     assert picture.shape == (800, 1500)
     assert picture[0, 0] > 2 * picture[0, -1] == 2 * picture[-1, 0] == 2 * picture[-1, -1]
     assert np.abs(np.diff(picture, axis=0)).max() < 12  # no seam
+    assert made.overlay("dog") != made.overlay("dog", label=False)
     small = result()
     assert small.overlay(small.phrases[1]) == small.overlay("cat") != small.overlay("dog")
     with pytest.raises(UnghostError, match="of another answer"):

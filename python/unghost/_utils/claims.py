@@ -212,6 +212,8 @@ def write_numbered(
     stem: str,
     files: Writers,
     summary: Mapping[str, Any],
+    *,
+    ascii_only: bool = False,
 ) -> dict[str, Any]:
     """Write all or none, under the first of stem, stem-2, ... that nothing has taken.
 
@@ -235,7 +237,7 @@ def write_numbered(
                 continue
             content = {**summary, "files": {kind: str(path) for kind, path in paths.items()}}
             with replacing(Path(scratch, "json")) as path:
-                path.write_bytes(json_bytes(content))
+                path.write_bytes(json_bytes(content, ascii_only))
             if _link_all({Path(scratch, kind): path for kind, path in paths.items()}):
                 break
     return content

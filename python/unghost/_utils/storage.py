@@ -115,8 +115,8 @@ def write_json(path: str | os.PathLike[str], content: object) -> None:
     write_atomically(path, json_bytes(content))
 
 
-def json_bytes(content: object) -> bytes:
-    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+def json_bytes(content: object, ascii_only: bool = False) -> bytes:
+    text = json.dumps(content, indent=2, ensure_ascii=ascii_only, allow_nan=False) + "\n"
     # File names that are not UTF-8 reach us as lone surrogates, which JSON can only escape.
     return text.encode(errors="backslashreplace")
 

@@ -66,7 +66,9 @@ def caption(
         if line.key is not None:
             key_size = round(indent - margin - 0.35 * size), round(0.8 * size)
             key = Image.fromarray(line.key[None]).resize(key_size)
-            plate.paste(key, (margin, top + (step - key.height) // 2))
+            plate.paste(key, (margin, y := top + (step - key.height) // 2))
+            edge = margin, y, margin + key.width - 1, y + key.height - 1
+            draw.rectangle(edge, outline="white", width=max(1, size // 16))
         text.draw(draw, indent, top + step / 2, "white" if line.needed else "#c4c7cc")
     picture.paste(plate, _corner(picture, plate, interest, taken))
 

@@ -17,7 +17,9 @@ from unghost._utils.errors import UnghostError
 from unghost.attribution.array_files import stores_full_maps, write_npz
 from unghost.attribution.explanation import named
 from unghost.attribution.grids import resize
+from unghost.attribution.picture_files import as_png, require_folder
 from unghost.attribution.plan import as_prompts, view_encoder
+from unghost.attribution.presence import SEEN
 from unghost.attribution.queries import EmbeddingPlan
 from unghost.data.labels import prompt_text
 from unghost.data.query import Query
@@ -43,6 +45,8 @@ class Comparison:
     """The model's own image-text cosine for the first prompt, less that for the second."""
     reference: float
     """How far from zero the map of two unrelated words gets in this image, on average."""
+    presence: Tensor
+    """[2] in 0..1: whether the model sees each in the image at all."""
     model: str
     method: str
     _described: dict[str, Any]
@@ -51,6 +55,11 @@ class Comparison:
     def map(self) -> Tensor:
         """[H, W], at the image's own size: positive where the pixels favour the first prompt."""
         return resize(self.grid, (self.image.height, self.image.width))
+
+    @property
+    def seen(self) -> Tensor:
+        """[2] bool: whether `presence` is at least one half."""
+        return self.presence >= SEEN
 
     @property
     def preferred(self) -> str | None:
@@ -65,11 +74,15 @@ class Comparison:
         """
         return max(self.reference, float(self.grid.abs().max()))
 
-    def overlay(self) -> Image.Image:
-        """The photo at its own size, in grey: red for the first prompt, blue for the second."""
+    def overlay(self, *, label: bool = True) -> Image.Image:
+        """The photo at its own size, in grey: red for the first prompt, blue for the second.
+
+        Args:
+            label: Write the prompts, their verdicts and the margin in a corner.
+        """
         from unghost.attribution.comparison_figure import overlay  # matplotlib is slow to import
 
-        return overlay(self, self.image)
+        return overlay(self, self.image, label)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the map, as JSON."""
@@ -85,6 +98,8 @@ class Comparison:
             "texts": list(self.texts),
             "margin": self.margin,
             "preferred": self.preferred,
+            "presence": self.presence.tolist(),
+            "seen": self.seen.tolist(),
             "highest": float(self.grid.max()),
             "lowest": float(self.grid.min()),
             "reference": self.reference,
@@ -94,16 +109,19 @@ class Comparison:
         self,
         folder: str | os.PathLike[str],
         *,
-        name: str = "comparison",
+        name: str | os.PathLike[str] = "comparison",
+        overlays: bool = True,
         full_maps: bool | None = None,
     ) -> dict[str, Any]:
-        """Write a figure, the arrays, and JSON, which is returned.
+        """Write the overlay, a figure, the arrays, and JSON, which is returned.
 
         `name` is the image's, and gives the files their stem. One that is taken gets -2, -3, ...
+        `overlays` says whether the overlay is written, at the photo's size.
         `full_maps` says whether `map` is stored beside `grid`: by default, if it is small.
         """
         from unghost.attribution.comparison_figure import draw_png
 
+        require_folder(folder)
         arrays = {"grid": self.grid.numpy()}
         if full_maps := stores_full_maps(full_maps, 1, self.image):
             arrays["map"] = self.map.numpy()
@@ -112,7 +130,9 @@ class Comparison:
             "figure": (".png", lambda stream: stream.write(figure)),
             "arrays": (".npz", lambda stream: write_npz(stream, arrays)),
         }
-        summary = self.to_dict() | {"image": name, "full_maps": full_maps}
+        if overlays:
+            files = {**files, "overlay": (".overlay.png", as_png(self.overlay))}
+        summary = self.to_dict() | {"image": os.fspath(name), "full_maps": full_maps}
         return write_numbered(folder, Path(name).stem, files, summary)
 
     def _repr_png_(self) -> bytes:
@@ -159,19 +179,22 @@ class Comparer:
         names = ["difference", *["reference"] * _REFERENCE_PAIRS]
         self._plan = pair.for_vectors(names, vectors)
         self._opposite = None if pair.method.linear else pair.for_vectors(names, -vectors)
-        self._encode = view_encoder(model, [self._plan])
+        self._pair, self._encode = pair, view_encoder(model, [self._plan, pair])
 
     def __call__(self, images: Sequence[Image.Image]) -> Iterator[Comparison]:
         """From one forward pass. Each result is a copy, so it does not keep the batch alive."""
         plan, activations = self._plan, self._encode(images)
         maps = plan.apply(activations).cpu()
+        scores = self._pair.apply(activations).cpu().scores
         assert maps.scores is not None
+        assert scores is not None
         signed = maps.raw
         if self._opposite:  # ReLU(x) - ReLU(-x) = x
             signed = signed - self._opposite.apply(activations).cpu().raw
         unused = "osp", "scale", "threshold", "presence"
         described = {name: value for name, value in plan.describe().items() if name not in unused}
-        for image, grids, cosines in zip(images, signed, maps.scores.similarity, strict=True):
+        rows = zip(images, signed, maps.scores.similarity, scores.presence, strict=True)
+        for image, grids, cosines, presence in rows:
             yield Comparison(
                 image,
                 self._first,
@@ -180,6 +203,7 @@ class Comparer:
                 grids[0].clone(),
                 float(cosines[0]) + self._offset,
                 float(grids[1:].abs().amax((1, 2)).mean()),
+                presence.clone(),
                 plan.model_name,
                 plan.settings.method,
                 described,

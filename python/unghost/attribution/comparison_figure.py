@@ -11,6 +11,7 @@ from PIL import Image
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
+from unghost.attribution.captions import ABSENT, Line, caption, outline
 from unghost.attribution.grids import resize
 from unghost.attribution.methods import METHODS
 from unghost.data.images import shrunk
@@ -23,11 +24,27 @@ _COLOURS = colormaps["bwr"].resampled(2 * _STEPS + 1)(np.arange(2 * _STEPS + 1))
 _OPACITY = 0.62
 
 
-def overlay(result: "Comparison", photo: Image.Image) -> Image.Image:
+def overlay(result: "Comparison", photo: Image.Image, label: bool = False) -> Image.Image:
     heat = resize(result.grid / (result.limit or 1), (photo.height, photo.width))
     steps = heat.mul_(_STEPS).round_().add_(_STEPS).byte().numpy()
     colours = Image.fromarray((_COLOURS * 255).round().astype(np.uint8)[steps])
-    return Image.blend(photo.convert("L").convert("RGB"), colours, _OPACITY)
+    picture = Image.blend(photo.convert("L").convert("RGB"), colours, _OPACITY)
+    if label:
+        if not result.seen.any():
+            outline(picture, [(0, 0, *picture.size)], ABSENT)
+        caption(picture, _key(result), result.grid.abs() / (result.limit or 1))
+    return picture
+
+
+def _key(result: "Comparison") -> list[Line]:
+    lines, ends = [], (_COLOURS[[-1, 0], None] * 255).astype(np.uint8)
+    for prompt, seen, key in zip((result.first, result.second), result.seen, ends, strict=True):
+        # The verdict comes first where the prompt must be cut.
+        wordings = [prompt] if seen else [f"{prompt}: not seen", f"not seen: {prompt}"]
+        lines.append(Line(wordings, bold=True, absent=not seen, key=key))
+    by = f"by {abs(result.margin):.4f} in cosine"
+    preferred = f"prefers {result.preferred or 'neither'}"
+    return [*lines, Line([f"the model {preferred}, {by}", preferred], needed=False)]
 
 
 def draw_png(result: "Comparison", dpi: int) -> bytes:

@@ -177,7 +177,7 @@ class Explainer:
         _refuse(options, ("osp", "scale", "threshold"), "compare gives the plain prompts' raw map")
         model = self.dual_encoder("compare")
         settings = self.settings(options | {"osp": False, "scale": "raw"})
-        return Comparer(model, self.embedding_plan(pair, settings, neighbours=False))
+        return Comparer(model, self.embedding_plan(pair, settings))
 
     def explain_variants(
         self, image: ImageLike, prompts: str | Iterable[str], variants: Sequence[Settings]

@@ -25,7 +25,7 @@ def require_folder(folder: Location) -> None:
 
 
 def as_png(draw: Callable[[], Image.Image]) -> Callable[[BinaryIO], None]:
-    return lambda stream: draw().save(stream, "PNG", compress_level=3)
+    return lambda stream: draw().save(stream, "PNG")
 
 
 def mask_image(mask: np.ndarray) -> Image.Image:

@@ -95,16 +95,19 @@ class ChatExplanation:
         judged = ", ".join(repr(phrase.text) for phrase in self.phrases[:12]) or "none"
         raise UnghostError(f"The answer does not say {words!r}. Its phrases are: {judged}.")
 
-    def overlay(self, phrase: str | Phrase) -> Image.Image:
-        """The photo at its own size, in grey, under the map of a phrase or of its words."""
-        from unghost.attribution.figure import overlaid  # matplotlib is slow to import
+    def overlay(self, phrase: str | Phrase, *, label: bool = True) -> Image.Image:
+        """The photo at its own size, in grey, under the map of a phrase or of its words.
+
+        With `label`, the claim and its verdict are written in a corner.
+        """
+        from unghost.chat.figure import overlay  # matplotlib is slow to import
 
         found = phrase if isinstance(phrase, Phrase) else self.phrase(phrase)
         if found not in self.phrases:
             raise UnghostError(f"{found!r} is of another answer: give one of this one's phrases.")
         if found.grid is None:
             raise UnghostError(_NO_MAP)
-        return overlaid(self.image, found.grid)
+        return overlay(self.image, found, label)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the maps, as JSON."""

@@ -14,16 +14,18 @@ from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
+from PIL import Image
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable
+from unghost.attribution.captions import ABSENT, Line, caption, outline
 from unghost.attribution.figure import COLOURS, INK, MUTED, RULE, overlaid
 from unghost.chat import marking
 from unghost.chat.marking import Piece
 from unghost.data.images import shrunk
 
 if TYPE_CHECKING:
-    from unghost.chat.explanation import ChatExplanation
+    from unghost.chat.explanation import ChatExplanation, Phrase
 
 MOST_MAPS, MOST_SCORES, MOST_LINES = 15, 48, 60
 _RED, _PINK, _BLUE = "#b3261e", "#fde3e0", "#1a5fb4"
@@ -36,6 +38,17 @@ _Line = list[Piece]
 
 def draw_png(result: "ChatExplanation", dpi: int) -> bytes:
     return png(lambda: Sheet(result, dpi).figure, dpi)
+
+
+def overlay(photo: Image.Image, phrase: "Phrase", label: bool) -> Image.Image:
+    assert phrase.grid is not None
+    picture, said = overlaid(photo, phrase.grid), marking.verdict(phrase)
+    if label:
+        if doubtful := phrase.doubtful:
+            outline(picture, [(0, 0, *picture.size)], ABSENT)
+        verdict = Line([f"{said} {marking.score(phrase)}", said], bold=doubtful, absent=doubtful)
+        caption(picture, [Line([phrase.claim], bold=True), verdict], phrase.grid)
+    return picture
 
 
 class Sheet:

@@ -21,6 +21,7 @@ from unghost.cli import (
     dictionary,
     evaluate,
     explain,
+    export,
     leakage,
     report,
     run,
@@ -42,6 +43,7 @@ app.command()(chat.chat)
 app.command()(run.run)
 app.command()(audit.audit)
 app.command()(report.report)
+app.command()(export.export)
 app.command()(evaluate.evaluate)
 app.command()(evaluate.tune)
 app.command()(leakage.leakage)

@@ -8,7 +8,8 @@ from typer import Option
 
 from unghost._utils.claims import require_writable
 from unghost._utils.errors import UnghostError
-from unghost.cli.explain import FullMapsFlag, OutFlag
+from unghost.cli.explain import FullMapsFlag
+from unghost.cli.export import OutFlag, OverlaysFlag
 from unghost.cli.image_job import BatchSizeFlag, ImageJob, Loaded
 from unghost.cli.options import (
     ImageRootFlag,
@@ -20,7 +21,7 @@ from unghost.cli.options import (
     with_flag_groups,
     without_flags,
 )
-from unghost.cli.printing import print_line, print_texts
+from unghost.cli.printing import print_files, print_line, print_texts
 
 if TYPE_CHECKING:
     from unghost.attribution.comparison import Comparer
@@ -38,6 +39,7 @@ def compare(
     method: Annotated[str | None, Option(help="As for explain, but not daam.")] = None,
     images: ImageRootFlag = None,
     batch_size: BatchSizeFlag = 8,
+    overlays: OverlaysFlag = False,
     full_maps: FullMapsFlag = None,
     out: OutFlag = Path("unghost-comparisons"),
     as_json: JsonFlag = False,
@@ -66,7 +68,8 @@ def compare(
         require_writable(out)
         results = comparer(*batch[0].prompts)([each.image for each in batch])
         for each, result in zip(batch, results, strict=True):
-            job.report(result.save(out, name=each.name, full_maps=full_maps), _print_summary)
+            summary = result.save(out, name=each.name, overlays=overlays, full_maps=full_maps)
+            job.report(summary, _print_summary)
     job.finish()
 
 
@@ -74,4 +77,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
     preferred = summary["preferred"] or "neither"
     print_line(f"{summary['image']}: prefers {preferred} (margin {summary['margin']:+.4f})")
     print_texts(dict(zip((summary["first"], summary["second"]), summary["texts"], strict=True)))
-    print_line("Wrote " + ", ".join(summary["files"].values()))
+    prompts = zip((summary["first"], summary["second"]), summary["seen"], strict=True)
+    if absent := [prompt for prompt, seen in prompts if not seen]:
+        print_line(f"Not seen: {', '.join(absent)}")
+    print_files(summary["files"])

@@ -1,5 +1,7 @@
 """`unghost explain` and `unghost demo`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +10,7 @@ from typer import Option
 
 from unghost._utils.claims import require_writable
 from unghost._utils.text import with_text
+from unghost.cli.export import ExportFlags, OutFlag
 from unghost.cli.image_job import ImageJob, Loaded
 from unghost.cli.options import (
     METHOD_HELP,
@@ -19,12 +22,12 @@ from unghost.cli.options import (
     SourceArgument,
     with_flag_groups,
 )
-from unghost.cli.printing import print_line, print_table, print_texts
+from unghost.cli.printing import print_files, print_line, print_table, print_texts
 
 if TYPE_CHECKING:
+    from unghost.attribution.coco_results import CocoResults
     from unghost.attribution.presets import Options
 
-OutFlag = Annotated[Path, Option(help="The folder to write to. Nothing in it is overwritten.")]
 FullMapsFlag = Annotated[
     bool | None, Option(help="Store maps at the image's size. By default, only if they are small.")
 ]
@@ -37,6 +40,7 @@ def explain(
     prompts: PromptFlags,
     model: ModelFlags,
     maps: MapFlags,
+    exports: ExportFlags,
     method: Annotated[str | None, Option(help=METHOD_HELP)] = None,
     osp: Annotated[bool | None, Option(help="Project distractors out of each prompt.")] = None,
     images: ImageRootFlag = None,
@@ -46,7 +50,9 @@ def explain(
 ) -> None:
     """Draw where a model sees each prompt in each image."""
     given, options = prompts.given() or [], maps.options(method, osp)
-    _run(ImageJob.open(source, images, as_json), given, options, model, out, full_maps)
+    job = ImageJob.open(source, images, as_json)
+    with exports.collecting(source, given, None, out) as coco:
+        _run(job, given, options, model, out, exports.pictures, full_maps, coco)
 
 
 @with_flag_groups
@@ -58,7 +64,7 @@ def demo(model: ModelFlags, out: OutFlag = Path("unghost-demo"), as_json: JsonFl
     from unghost.data.sources import NamedImage
 
     photo = NamedImage("astronaut", partial(load_image, skimage.data.astronaut()))
-    _run(ImageJob([photo], as_json), _DEMO_PROMPTS, {}, model, out)
+    _run(ImageJob([photo], as_json), _DEMO_PROMPTS, {}, model, out, {})
 
 
 def _run(
@@ -67,7 +73,9 @@ def _run(
     options: "Options",
     model: ModelFlags,
     out: Path,
+    pictures: Mapping[str, bool],
     full_maps: bool | None = None,
+    coco: "CocoResults | None" = None,
 ) -> None:
     from unghost.attribution.explanation import check_map_size
     from unghost.attribution.explanation_files import figure_columns, write_explanation
@@ -77,6 +85,9 @@ def _run(
         count = len(as_prompts(loaded.prompts))
         if full_maps:
             check_map_size(count, loaded.image)
+        if coco:
+            coco.check_prompts(loaded.prompts)
+            coco.check_image(loaded.name, loaded.image)
 
     explainer = None
     for name, image, prompts in job.read(shared, check):
@@ -84,7 +95,9 @@ def _run(
         explainer = explainer or model.load()  # only once there is something to explain
         variants = figure_columns(explainer.settings(options))
         columns = explainer.explain_variants(image, prompts, variants)
-        job.report(write_explanation(columns, name, out, full_maps), _print_summary)
+        job.report(write_explanation(columns, name, out, full_maps, **pictures), _print_summary)
+        if coco:
+            coco.add(replace(columns[-1], image=image), name)  # which knows its EXIF turn
     job.finish()
 
 
@@ -106,4 +119,4 @@ def _print_summary(summary: dict[str, Any]) -> None:
         if osp and osp["dictionary"] == "custom":
             columns["removed"] = [", ".join(r["word"] for r in p["removed"]) for p in prompts]
         print_table(list(columns), zip(*columns.values(), strict=True))
-    print_line("Wrote " + ", ".join(summary["files"].values()))
+    print_files(summary["files"])

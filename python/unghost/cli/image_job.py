@@ -1,6 +1,7 @@
 """The loop of the commands that write files for each image of a source."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -74,6 +75,13 @@ class ImageJob:
             return each.prompts, is_large and each.name
 
         return batched_until_error(loaded, size, group)
+
+    @contextmanager
+    def passing_over(self) -> Iterator[None]:
+        try:
+            yield
+        except UnghostError as error:
+            self._fail(str(error))
 
     def report(self, summary: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
         if self._as_json:

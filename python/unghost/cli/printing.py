@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from unghost._utils.text import list_texts, printable
 
+_MOST_FILES = 8
+
 
 def note(message: str) -> None:
     print(_printable(message), file=sys.stderr)
@@ -18,6 +20,14 @@ def print_line(text: str) -> None:
 def print_texts(texts: Mapping[str, str]) -> None:
     for line in list_texts(texts):
         print_line(line)
+
+
+def print_files(files: Mapping[str, str]) -> None:
+    """The JSON, which comes last, lists them all."""
+    paths = list(files.values())
+    if len(paths) > _MOST_FILES:
+        paths[_MOST_FILES - 2 : -1] = [f"{len(paths) - _MOST_FILES + 1:,} more"]
+    print_line("Wrote " + ", ".join(paths))
 
 
 def print_json(content: object) -> None:

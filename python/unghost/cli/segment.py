@@ -9,8 +9,8 @@ from typer import Option
 
 from unghost._utils.claims import require_writable
 from unghost._utils.text import with_text
-from unghost.cli.explain import OutFlag
-from unghost.cli.image_job import BatchSizeFlag, ImageJob
+from unghost.cli.export import ExportFlags, OutFlag
+from unghost.cli.image_job import BatchSizeFlag, ImageJob, Loaded
 from unghost.cli.options import (
     ImageRootFlag,
     JsonFlag,
@@ -21,7 +21,7 @@ from unghost.cli.options import (
     with_flag_groups,
     without_flags,
 )
-from unghost.cli.printing import print_line, print_table
+from unghost.cli.printing import print_files, print_line, print_table
 
 if TYPE_CHECKING:
     from unghost.attribution.segmentation import Segmenter
@@ -34,6 +34,7 @@ def segment(
     prompts: PromptFlags,
     model: ModelFlags,
     maps: MapFlags,
+    exports: ExportFlags,
     within: Annotated[
         str | None, Option(help="The whole that the prompts are parts of, such as person.")
     ] = None,
@@ -55,11 +56,22 @@ def segment(
         return explainer.segmenter(asked, within, options)
 
     job = ImageJob.open(source, images, as_json)
-    for batch in job.batches(given, lambda each: as_contenders(each.prompts, within), batch_size):
-        require_writable(out)
-        results = segmenter(*batch[0].prompts)([each.image for each in batch])
-        for each, result in zip(batch, results, strict=True):
-            job.report(result.save(out, name=each.name), _print_summary)
+    with exports.collecting(source, given, within, out) as coco:
+
+        def check(each: Loaded) -> None:
+            as_contenders(each.prompts, within)
+            if coco:
+                coco.check_prompts(each.prompts, within)
+                coco.check_image(each.name, each.image)
+
+        for batch in job.batches(given, check, batch_size):
+            require_writable(out)
+            results = segmenter(*batch[0].prompts)([each.image for each in batch])
+            for each, result in zip(batch, results, strict=True):
+                job.report(result.save(out, name=each.name, **exports.pictures), _print_summary)
+                if coco:
+                    with job.passing_over():  # its namesake may have been in the same batch
+                        coco.add(result, each.name)
     job.finish()
 
 
@@ -80,4 +92,4 @@ def _print_summary(summary: dict[str, Any]) -> None:
     ]
     print_line(summary["image"])
     print_table(("prompt", "area", "boxes", "presence", "verdict"), rows)
-    print_line("Wrote " + ", ".join(summary["files"].values()))
+    print_files(summary["files"])

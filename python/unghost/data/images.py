@@ -34,6 +34,7 @@ MAX_PIXELS = 80_000_000
 # Pillow registers their suffixes, but `load_image` gets no pixels from them.
 _NOT_IMAGES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF"}
 
+_TURN = "unghost_turn"  # no file format stores it
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -120,7 +121,14 @@ def _from_pillow(image: Image.Image, name: str) -> Image.Image:
         # After loading, which turns a TIFF upright itself and drops its tag.
         turn = upright_turn(image)
         result = to_srgb(samples, name)
-    return result if turn is None else result.transpose(turn)
+    if turn is not None:
+        (result := result.transpose(turn)).info[_TURN] = turn
+    return result
+
+
+def turn_of(loaded: Image.Image) -> Image.Transpose | None:
+    """What `load_image` did to make it upright. Labels may be for the picture as it is stored."""
+    return loaded.info.get(_TURN)
 
 
 def upright_turn(image: Image.Image) -> Image.Transpose | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -177,6 +178,42 @@ class Run(Folder):
         place = [entry.id for entry in self._ledger(number).entries].index(image)
         labels = self._shelf.label_map(number, place)
         return LabelMap(labels.astype(np.int64), prompts)
+
+    def export(
+        self,
+        folder: Location,
+        *,
+        prompts: str | Sequence[str] | None = None,
+        annotations: Location | None = None,
+        categories: Mapping[str, str] | None = None,
+        segment: bool = False,
+        kept_only: bool = False,
+        overlays: bool = False,
+        masks: bool = False,
+        boxes: bool = False,
+    ) -> dict[str, Any]:
+        """Write COCO results. Returns their `files`, the number of `images`, and those `failed`.
+
+        Args:
+            folder: Nothing in it is overwritten.
+            prompts: Only these.
+            annotations: As for `CocoResults`, and so is `categories`.
+            segment: Take the masks from the label maps.
+            kept_only: Do without the maps that `keep_maps` did not store.
+            overlays: With this, `masks` or `boxes`, each image also gets the files of `save`.
+        """
+        from unghost.runs.export import export  # which needs torch
+
+        return export(
+            self,
+            folder,
+            prompts=prompts,
+            annotations=annotations,
+            categories=categories,
+            segment=segment,
+            kept_only=kept_only,
+            pictures={"overlays": overlays or boxes, "masks": masks, "boxes": boxes},
+        )
 
     def _arranged(self, table: pa.Table) -> pa.Table:
         if self._manifest["format_version"] == 1:
