@@ -163,3 +163,9 @@ def test_what_a_run_cannot_give_is_said(run_cli, explainer):
     summary = json.loads(done.out)
     assert (done.status, summary["images"], summary["failed"][0]["item"]) == (2, 2, "b.png")
     assert "has changed since the run" in done.err
+
+
+def test_a_labelled_run_says_when_the_ids_are_not_its_files(explainer):
+    run = unghost.run(explainer, "instances.json", "cat", out="run", scale="minmax")
+    with pytest.warns(unghost.UnghostWarning, match="numbered from 1"):
+        assert COCO(run.export("out")["files"]["json"]).getImgIds() == [1, 2, 3]

@@ -48,7 +48,7 @@ def _stock(model_folder, tmp_path_factory):
 
 
 @pytest.fixture
-def workplace(_stock, tmp_path, monkeypatch):
+def workplace(_stock, tiny, tmp_path, monkeypatch):
     """Fills the test's folder, but for the names that are left out, and cuts off the hub."""
 
     def load_chat_model(name, **_):
@@ -61,6 +61,8 @@ def workplace(_stock, tmp_path, monkeypatch):
     def fill(leave_out):
         ignore = shutil.ignore_patterns(*leave_out)
         shutil.copytree(_stock, tmp_path, ignore=ignore, dirs_exist_ok=True)
+        own = tiny("transformers-siglip")  # what a reader has loaded already
+        return {"model": own.model, "processor": own.processor}
 
     load = loading.load_lvlm  # grounding needs a model's real layers
     monkeypatch.setattr(chat, "load_lvlm", lambda _, **options: load(_stock / "smolvlm", **options))

@@ -113,8 +113,7 @@ def run_examples(page, part, excuses, workplace, run_cli):
     """Runs the examples in these tokens of a page. One that holds an excuse is only parsed."""
     scripts = (block.content for block in blocks(part) if block.info not in PYTHON)
     options = (p for script in scripts for w in unghost_commands(script) for p in pairwise(w))
-    workplace(leave_out=[value for flag, value in options if flag == "--out"])
-    namespace = {}
+    namespace = workplace(leave_out=[value for flag, value in options if flag == "--out"])
     for block in blocks(part):
         if block.info in PYTHON:
             # The blank lines make a traceback's line numbers those of the page.

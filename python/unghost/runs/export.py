@@ -49,6 +49,11 @@ def export(
     if remaining := run.summary["remaining"]:
         message = f"The run is not finished: {remaining:,} of its images are not exported."
         warnings.warn(message, UnghostWarning, stacklevel=3)
+    if annotations is None and run.manifest.get("classes"):
+        message = (
+            "Ids are numbered from 1: for those of the dataset's COCO file, pass --annotations."
+        )
+        warnings.warn(message, UnghostWarning, stacklevel=3)
     require_writable(folder)
     failed: list[Skipped] = []
     total = run.summary["images"]
