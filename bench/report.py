@@ -1,6 +1,6 @@
 """How long a report takes to build, and to open in Chromium.
 
-    python bench/report.py PHOTOS [IMAGESxPROMPTS ...]
+    python bench/report.py PHOTOS [IMAGESxPROMPTS ...] [--compare]
 
 The runs are made up: random presences and labels, and 28 x 28 maps. The photos are real, taken in
 turn from the folder PHOTOS and each given a name of its own. It needs the `test` extra.
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,21 +30,27 @@ FIRST_OVERLAY = """() => new Promise((done) => {
   look();
 })"""
 # A child's own high-water mark; getrusage would count this process's too.
-BUILD = """import sys; from unghost.report.page import write_report
-write_report(sys.argv[1], out=sys.argv[2])
+BUILD = """import sys, unghost
+out, *runs = sys.argv[1:]
+unghost.compare_runs(*runs).save(out) if runs[1:] else unghost.write_report(*runs, out=out)
 print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))"""
 
 
-def made_up_run(scratch: Path, photos: list[Path], images: int, prompts: int, kept: bool) -> Path:
+def made_up_runs(
+    scratch: Path, photos: list[Path], images: int, prompts: int, kept: bool, runs: int
+) -> Iterator[Path]:
     rng, names = np.random.default_rng(0), [f"{number:06}.jpg" for number in range(images)]
     for number, name in enumerate(names):
         os.symlink(photos[number % len(photos)], scratch / name)
     labelled = rng.random((images, prompts), np.float32) < 0.1
     logits = 2 * rng.standard_normal((images, prompts), np.float32)
-    scores = 1 / (1 + np.exp(4 - logits - np.float32(6) * labelled))
     words = [f"prompt {number}" for number in range(prompts)]
     grid = np.outer(np.hanning(28), np.hanning(28))
-    return write_run(scratch / "run", scratch, names, words, scores, labelled, grid=grid, kept=kept)
+    for run in range(runs):
+        scores = 1 / (1 + np.exp(4 - logits - np.float32(6) * labelled))
+        folder = scratch / f"run-{run}"
+        yield write_run(folder, scratch, names, words, scores, labelled, grid=grid, kept=kept)
+        logits += rng.standard_normal((images, prompts), np.float32) / 2
 
 
 def opening_seconds(report: Path) -> tuple[float, float]:
@@ -65,14 +72,16 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("sizes", nargs="*", default=["100x1000", "10000x10"])
     parser.add_argument("--no-maps", action="store_true", help="Only build, from rows alone.")
+    parser.add_argument("--compare", action="store_true", help="Of two runs, a little apart.")
     arguments = parser.parse_args()
     photos = sorted(arguments.photos.resolve().glob("*.jpg"))
     for size in arguments.sizes:
         images, prompts = map(int, size.split("x"))
         with tempfile.TemporaryDirectory() as scratch:
-            run = made_up_run(Path(scratch), photos, images, prompts, not arguments.no_maps)
+            kept, count = not arguments.no_maps, 1 + arguments.compare
+            runs = list(made_up_runs(Path(scratch), photos, images, prompts, kept, count))
             report, start = Path(scratch, "report.html"), time.perf_counter()
-            kilobytes = int(subprocess.check_output([sys.executable, "-c", BUILD, run, report]))
+            kilobytes = int(subprocess.check_output([sys.executable, "-c", BUILD, report, *runs]))
             line = f"{size}: built in {time.perf_counter() - start:.0f} s"
             line += f" with {kilobytes / 1e3:.0f} MB; page {report.stat().st_size / 1e6:.1f} MB"
             if not arguments.no_maps:

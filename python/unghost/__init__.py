@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from unghost.chat.explainer import ChatExplainer
     from unghost.chat.explanation import ChatExplanation
     from unghost.data.query import Query
+    from unghost.report.changes import RunChanges, compare_runs
+    from unghost.report.page import write_report
     from unghost.runs.audit import audit
     from unghost.runs.audit_folder import Audit, load_audit
     from unghost.runs.folder import Run, load_run
@@ -32,14 +34,17 @@ __all__ = [
     "Explanation",
     "Query",
     "Run",
+    "RunChanges",
     "Segmentation",
     "UnghostError",
     "UnghostWarning",
     "audit",
+    "compare_runs",
     "load_audit",
     "load_run",
     "run",
     "trace_generation",
+    "write_report",
 ]
 
 # Imported on first use, so that `unghost --help` does not wait for torch.
@@ -54,12 +59,15 @@ _LAZY_NAMES = {
     "OSP": "unghost.attribution.settings",
     "Query": "unghost.data.query",
     "Run": "unghost.runs.folder",
+    "RunChanges": "unghost.report.changes",
     "Segmentation": "unghost.attribution.segmentation",
     "audit": "unghost.runs.audit",
+    "compare_runs": "unghost.report.changes",
     "load_audit": "unghost.runs.audit_folder",
     "load_run": "unghost.runs.folder",
     "run": "unghost.runs.job",
     "trace_generation": "unghost.attribution.generation",
+    "write_report": "unghost.report.page",
 }
 _LAZY_MODULES = ("concepts", "dictionary", "evaluation", "ops")
 

@@ -1,11 +1,12 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from support.browser import chromium_page
 from support.tiny_datasets import write_coco
-from support.written_runs import write_run
+from support.written_runs import read_csv, write_run
 from unghost.report.page import write_report
 
 
@@ -61,3 +62,35 @@ def evaluated(tiny, tmp_path_factory):
     result = evaluate(tiny("transformers-siglip").explainer, coco, scale="minmax")
     result.save(folder / "out")
     return SimpleNamespace(result=result, folder=folder / "out", coco=coco)
+
+
+@pytest.fixture
+def download():
+    """Press a button, and give the file's name and its rows."""
+
+    def download(button):
+        with button.page.expect_download() as started:
+            button.click()
+        return started.value.suggested_filename, read_csv(started.value.path())
+
+    return download
+
+
+@pytest.fixture
+def many(tmp_path):
+    """Forty photos and five prompts at random. `write` takes any part of them."""
+    images = [f"{n:02}.png" for n in range(38)] + ["=1+1.png", 'Café, "猫".png']
+    (root := tmp_path / "many").mkdir()
+    for number, name in enumerate(images):
+        Image.new("RGB", (16, 12), (6 * number, 90, 90)).save(root / name)
+    prompts, rng = ["cat", "dog", "@SUM(A1)", "../犬,\nbig", "owl"], np.random.default_rng(0)
+    scores = rng.random((40, 5), np.float32)
+    scores[0, :2] = np.nextafter(np.float32(0.5), np.float32(0)), 0.5
+    labelled = rng.choice([0, 1, np.nan], (40, 5), p=[0.6, 0.3, 0.1])
+    labelled[0, :2], labelled[-2:] = (1, 0), scores[-2:] < 0.5
+    given = {"images": images, "prompts": prompts, "scores": scores, "labelled": labelled}
+
+    def write(name="run", **options):
+        return write_run(tmp_path / name, **{"root": root, "classes": prompts} | given | options)
+
+    return SimpleNamespace(root=root, write=write, **given)

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 import unghost
 from support.audits import CAPTIONS, LISTED, write_photos, write_table
 from support.tiny_lvlms import smolvlm
+from support.written_runs import read_csv
 from unghost.chat.methods import METHODS
 from unghost.report.page import write_report
 
@@ -50,6 +52,24 @@ def test_a_repeated_claim_is_shown_once_and_counted_each_time(report, visit):
     expect(page.locator("#doubted mark")).to_have_text(["dog", "dog"])
     expect(page.locator("#grounded mark")).to_have_text(["cat"])
     expect(page.locator("#totals")).to_contain_text("doubtful: 3 of 5 phrases")
+
+
+def test_a_cut_list_says_so_and_every_doubt_is_in_the_csv(report, visit, download, tmp_path):
+    report()
+    page = visit(write_report(tmp_path / "out", top=1, csv=tmp_path / "dog.csv", prompts="dog"))
+    rows = [
+        row for row in unghost.load_audit(tmp_path / "out").table.to_pylist() if row["doubtful"]
+    ]
+
+    def said(rows):
+        return [(r["image"], r["answer"], r["phrase"], np.float32(r["grounding"])) for r in rows]
+
+    assert said(download(page.locator("header .findings button"))[1]) == said(rows)
+    page.locator(".prompts").get_by_text("dog").click()
+    expect(page.locator("#doubted .extent")).to_have_text("1 of 2")
+    dogs = download(page.locator("#doubted").get_by_text("Download CSV"))[1]
+    assert said(dogs) == said(rows[1:3])
+    assert sorted(said(read_csv(tmp_path / "dog.csv"))) == sorted(said(dogs))
 
 
 def test_text_stays_text(report, visit, tmp_path):

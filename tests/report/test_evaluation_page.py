@@ -111,7 +111,7 @@ def test_maps_as_bytes():
 
 def sizes_and_notes(path):
     content = json.loads(re.search(r'"application/json">(.*?)</script>', path.read_text())[1])
-    return {name: width for name, width, _ in content["photos"]}, content["notes"][-1]
+    return {name: width for name, width, *_ in content["photos"]}, content["notes"][-1]
 
 
 @pytest.mark.parametrize("given", ["", "images"])

@@ -95,9 +95,9 @@ def test_the_overlay_lines_up_and_follows_the_slider(small, visit, rank):
 def test_sorting_and_search(small, visit):
     page, hostile = visit(small.report()), small.prompts[2]
     assert table(page) == ["dog", "cat", hostile]
-    page.get_by_role("button", name="Seen").click()
+    page.get_by_role("button", name="Seen", exact=True).click()
     assert table(page) == ["cat", "dog", hostile]
-    page.get_by_role("button", name="Seen").click()
+    page.get_by_role("button", name="Seen", exact=True).click()
     assert table(page) == [hostile, "dog", "cat"]
     page.locator("#search").fill("DOG")
     assert table(page) == ["dog"]
@@ -109,8 +109,8 @@ def test_sorting_and_search(small, visit):
 
 def test_hostile_text_stays_text(small, visit):
     page = visit(small.report(), "q=onerror")
-    assert listed(page, "main")[0] == (small.prompts[2], small.images[3])
-    page.locator("article a").first.click()
+    assert listed(page, "main")[1] == (small.prompts[2], small.images[3])  # after the miss
+    page.locator("article a").nth(1).click()
     expect(page.locator("h2.name")).to_have_text(small.prompts[2])
     assert page.locator("h1").count() == 1
     assert page.locator("img:not([src^='data:'])").count() == 0
@@ -171,11 +171,15 @@ def test_the_budget_is_kept_stated_and_shared(small, visit, tmp_path):
     expect(page.locator("#notes")).to_contain_text("To stay within 0.5 MB")
     expect(page.locator("#notes")).to_contain_text("of 1,200 examples")
     assert len(table(page)) == 100
+    expect(page.locator("section:has(.prompts) .extent")).to_have_text("100 of 300")
     page.get_by_role("button", name="Show 200 more").click()
     assert len(set(table(page))) == 300
     page = visit(path, "prompt=299")
-    expect(page.locator("#strongest")).to_contain_text("of 4 fit in the page")
-    assert len(listed(page, "#strongest")) >= 1
+    held = len(listed(page, "#strongest"))
+    assert 1 <= held < 4
+    expect(page.locator("#strongest .extent")).to_have_text(f"{held} of 4")
+    page.locator("#search").fill("wide")
+    expect(page.locator("main")).to_contain_text("24 of 300")
     assert html.count("UklGR") == 4  # how a WebP file starts in base64: each photo is there once
 
 

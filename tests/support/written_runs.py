@@ -1,5 +1,6 @@
 """Run folders with chosen numbers in them, written without a model."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -76,3 +77,12 @@ def write_run(
         ledger = shards.Ledger(entries, [], flat.size)
         shards.commit(place, shards.pack(number, ledger, columns, maps))
     return folder
+
+
+def read_csv(path):
+    """A report's CSV, which must be safe in a spreadsheet, with its text as it was given."""
+    assert Path(path).read_bytes().startswith(b"\xef\xbb\xbfimage,")
+    with open(path, encoding="utf-8-sig", newline="") as stream:
+        rows = list(csv.DictReader(stream))
+    assert [cell for row in rows for cell in row.values() if cell.startswith(tuple("=+-@"))] == []
+    return [{name: cell.removeprefix("'") for name, cell in row.items()} for row in rows]

@@ -121,13 +121,25 @@ def json_bytes(content: object, ascii_only: bool = False) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def write_csv(path: str | os.PathLike[str], rows: Iterable[Mapping[str, object]]) -> None:
-    """Stream rows that share their keys. Text that a spreadsheet would run gets a leading '."""
+def write_csv(
+    path: str | os.PathLike[str],
+    rows: Iterable[Mapping[str, object]],
+    *,
+    header: Iterable[str] = (),
+    for_excel: bool = False,
+) -> None:
+    """Stream rows that share their keys. Text that a spreadsheet would run gets a leading '.
+
+    A `header` is written even if there are no rows. Excel takes UTF-8 only after a byte order mark.
+    """
+    encoding = "utf-8-sig" if for_excel else "utf-8"
     with (
         replacing(path) as partial,
-        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream,
+        partial.open("w", newline="", encoding=encoding, errors="backslashreplace") as stream,
     ):
-        _write_rows(stream, rows)
+        if header:
+            csv.writer(stream).writerow(header)
+        _write_rows(stream, rows, with_header=not header)
 
 
 def csv_bytes(rows: Iterable[Mapping[str, object]]) -> bytes:
@@ -135,10 +147,12 @@ def csv_bytes(rows: Iterable[Mapping[str, object]]) -> bytes:
     return stream.getvalue().encode(errors="backslashreplace")
 
 
-def _write_rows(stream: TextIO, rows: Iterable[Mapping[str, object]]) -> None:
+def _write_rows(
+    stream: TextIO, rows: Iterable[Mapping[str, object]], with_header: bool = True
+) -> None:
     writer = csv.writer(stream)
     for number, row in enumerate(rows):
-        if number == 0:
+        if number == 0 and with_header:
             writer.writerow(row)
         writer.writerow(map(_inert, row.values()))
 

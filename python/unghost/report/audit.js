@@ -1,19 +1,25 @@
 // The views of an audit. Its "prompts" are the things that were spoken of.
-const NOUN = "thing", NO_MAP = "No map", LOWEST_FIRST = true;
+const NOUN = "thing", NO_MAP = "No map", WORST_FIRST = "Lowest grounding first.";
 const examples = report.examples.map(([photo, thing, claim, grounding, doubtful, question, said, maps]) => (
   { photo: photos[photo], thing, claim, grounding, doubtful, question, said, maps }));
+const ONCE = "A claim that an answer repeats is pictured once.";
 const GALLERIES = {
   doubted: ["Most doubtful statements",
-    `Grounding below ${report.cut}, lowest first. A map is dark where the model does not see the phrase.`],
-  grounded: ["Best grounded", "Highest grounding first."],
+    `Grounding below ${report.cut}, lowest first. A map is dark where the model does not see the phrase. ${ONCE}`,
+    () => true],
+  grounded: ["Best grounded", `Highest grounding first. ${ONCE}`],
+};
+const badness = ({ grounding }) => 1 - grounding;
+const FINDINGS = {
+  title: "Doubtful phrases", file: "doubtful", columns: ["phrase", "grounding"], badness, count: ({ doubted }) => doubted,
 };
 const EXCERPT = 70; // characters on each side of a card's phrase
-let sorting = { by: "Times doubted", descending: true };
+let sorting = { by: "Times doubted", key: "value", descending: true };
 const COLUMNS = [
   { title: "Thing", value: ({ name }) => name, cell: ({ name }) => make("th", { scope: "row" }, promptLink(name)) },
   { title: "Times doubted", value: ({ doubted }) => doubted,
     cell: ({ doubted }) => make("td", {}, make("span", { className: doubted ? "bad" : "soft" }, whole(doubted))) },
-  rateColumn("Share doubted", "doubted", "rows", ""),
+  { ...rateColumn("Share doubted", "doubted", "rows", ""), count: null },
   { title: "Grounding, 0 to 1", cell: (thing) => make("td", {}, histogram(thing.histogram)) },
 ];
 
@@ -47,9 +53,9 @@ function closeUp(example) {
     ...fact(report.given ? "Given answer" : "Answer", marked(example))]];
 }
 
-function promptTable(things) {
+function promptTable(things, total) {
   const about = "A phrase counts for the thing that it is about: “red” and “red bus” for the bus. Bars are on a log scale.";
-  return sortableTable("Most often doubted", about, things);
+  return sortableTable("Most often doubted", about, things, total);
 }
 
 function tiles({ rows, doubted, histogram: bins }, ...others) {
@@ -62,13 +68,14 @@ function overview() {
   if (!hasRows) return [soft("No phrase was judged.")];
   return [
     ...galleries(report.galleries, ["doubted"], 2 * ONE_ROW),
-    ...(report.totals.doubted ? [promptTable(report.prompts.filter(({ doubted }) => doubted))] : []),
+    ...(report.totals.doubted ? [promptTable(report.prompts.filter(({ doubted }) => doubted), report.doubted_things)] : []),
     ...galleries(report.galleries, ["grounded"], ONE_ROW),
   ];
 }
 
 function promptView(thing) {
-  return [promptTitle(thing, NOUN), tiles(thing), ...galleries(thing.galleries, ["doubted", "grounded"], 4 * ONE_ROW)];
+  return [promptTitle(thing, NOUN), tiles(thing), ...allFindings(thing),
+    ...galleries(thing.galleries, ["doubted", "grounded"], 4 * ONE_ROW, thing)];
 }
 
 // Gives the tabs.

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from PIL import Image
 from unghost._utils.storage import Location, Storage
 from unghost._utils.text import printable
 from unghost.data.lexicon import lexicon
-from unghost.report.assembly import MOST_SKIPPED, page_html, rounded
+from unghost.report.assembly import FINDINGS_SHARE, MOST_SKIPPED, Lists, page_html, rounded
+from unghost.report.findings import Findings, require_known, write_findings
 from unghost.report.readers import Overlay, ResultsReader
-from unghost.report.tally import OVERALL_PER_TOP, Groups, Leaders, ResultRow
+from unghost.report.tally import OVERALL_PER_TOP, Groups, Leaders, ResultRow, numbers
 from unghost.runs import files
 from unghost.runs.audit_folder import ROW_KEY, Audit
 
 _DOUBTFUL_PER_TOP = 40
 _CONTEXT = 1500  # characters on each side of a phrase
 _COUNTS = ("rows", "doubted")
+_COLUMNS = ("image", "thing", "phrase", "claim", "grounding", "question", "answer", "start", "end")
 
 
 class AuditReader(ResultsReader):
@@ -67,8 +70,9 @@ class AuditReader(ResultsReader):
 class _Doubts(Groups):
     """One pass over the rows. A group is a thing: "bus", for "a red bus" and "the Buses"."""
 
-    def __init__(self, top: int) -> None:
+    def __init__(self, top: int, findings: Findings) -> None:
         super().__init__(len(_COUNTS))
+        self.findings = findings
         self.per_thing = {"doubted": Leaders(top), "grounded": Leaders(top)}
         self.overall = {
             "doubted": Leaders(_DOUBTFUL_PER_TOP * top),
@@ -77,15 +81,12 @@ class _Doubts(Groups):
         self.unjudged: dict[str, Any] = {"count": 0, "first": []}
 
     def add(self, batch: pa.RecordBatch) -> None:
-        rows, judged = pa.Table.from_batches([batch]), batch["grounding"].is_valid()
-        self._add_unjudged(rows.filter(pc.invert(judged)))
-        if not len(rows := rows.filter(judged)):
+        self._add_unjudged(pa.table(batch.filter(batch["grounding"].is_null())))
+        if not len(rows := _phrases(batch)):
             return
-        subjects = rows["subject"].combine_chunks().dictionary_encode()
-        singular = pa.array(map(lexicon().singular, subjects.dictionary.to_pylist()), pa.string())
-        rows = rows.append_column("thing", names := singular.take(subjects.indices))
+        self.findings.add(_doubtful(rows))
         score, doubted = rows["grounding"].to_numpy().astype(float), rows["doubtful"].to_numpy()
-        things = self.count(names, (np.ones_like(doubted), doubted), score)
+        things = self.count(rows["thing"].combine_chunks(), (np.ones_like(doubted), doubted), score)
         keys = {
             "doubted": _once(rows, np.where(doubted, -score, -np.inf)),
             "grounded": _once(rows, np.where(doubted, -np.inf, score)),
@@ -101,6 +102,29 @@ class _Doubts(Groups):
             self.unjudged["first"].append([row["image"], f"“{said}” {row['unjudged']}"])
 
 
+def _phrases(batch: pa.RecordBatch) -> pa.Table:
+    """The rows that were judged, each with its thing."""
+    batch = batch.filter(batch["grounding"].is_valid())
+    subjects = batch["subject"].dictionary_encode()
+    singular = pa.array(map(lexicon().singular, subjects.dictionary.to_pylist()), pa.string())
+    return pa.table(batch).append_column("thing", singular.take(subjects.indices))
+
+
+def _doubtful(phrases: pa.Table) -> pa.Table:
+    return phrases.filter(phrases["doubtful"]).select(_COLUMNS)
+
+
+def write_doubts(path: Path, results: AuditReader, things: Sequence[str]) -> None:
+    def tables() -> Iterator[pa.Table]:
+        known: set[str] = set()
+        for phrases in map(_phrases, results.batches()):
+            known.update(phrases["thing"].unique().to_pylist())
+            yield _doubtful(phrases)
+        require_known(things, known)
+
+    write_findings(path, tables(), _COLUMNS, things)
+
+
 def _once(rows: pa.Table, key: np.ndarray) -> np.ndarray:
     """Rules out the repeats of a claim in an answer: a model that loops would fill a list."""
     same, order = ["image", "question", "answer", "claim"], np.argsort(-key, kind="stable")
@@ -110,12 +134,11 @@ def _once(rows: pa.Table, key: np.ndarray) -> np.ndarray:
 
 
 def audit_html(results: AuditReader, top: int, budget: int, most_things: int) -> str:
-    doubts = _Doubts(top)
+    doubts = _Doubts(top, Findings(budget // FINDINGS_SHARE))
     for batch in results.batches():
         doubts.add(batch)
     names, (said, doubted) = list(doubts.prompts), doubts.counts.T
     listed = list(map(int, np.lexsort((-said, -doubted))[:most_things]))
-    found = {name: leaders.by_group(listed) for name, leaders in doubts.per_thing.items()}
     totals = dict(zip(_COUNTS, doubts.counts.sum(0).tolist(), strict=True))
     content = {
         "score": "grounding",
@@ -124,6 +147,7 @@ def audit_html(results: AuditReader, top: int, budget: int, most_things: int) ->
         "totals": {"images": results.images, "prompts": len(names), **totals},
         "histogram": doubts.histograms.sum(0).tolist(),
         "unjudged": doubts.unjudged,
+        "doubted_things": int(np.count_nonzero(doubted)),
         "prompts": [
             {
                 "name": names[thing],
@@ -136,10 +160,19 @@ def audit_html(results: AuditReader, top: int, budget: int, most_things: int) ->
     notes = []
     if len(names) > most_things:
         notes.append(f"The table holds the {most_things:,} most doubted of {len(names):,} things.")
-    overall = {name: leaders.by_group([0])[0] for name, leaders in doubts.overall.items()}
-    per_thing = [{name: rows[thing] for name, rows in found.items()} for thing in listed]
-    key = itemgetter(*ROW_KEY)
-    return page_html(results, content, notes, overall, per_thing, key, _record, budget)
+    lists = Lists(
+        doubts.overall,
+        doubts.per_thing,
+        listed,
+        doubts.findings,
+        itemgetter(*ROW_KEY),
+        _record,
+        lambda images: (
+            _phrases(batch.filter(pc.is_in(batch["image"], images))) for batch in results.batches()
+        ),
+        lambda rows: 1 - numbers(rows["grounding"]),
+    )
+    return page_html(results, content, notes, lists, top, budget)
 
 
 def _record(row: ResultRow) -> list[Any]:

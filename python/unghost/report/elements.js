@@ -21,6 +21,7 @@ const JUDGED = report.cut !== null; // without presence, nothing is seen or miss
 const SCORE = report.score[0].toUpperCase() + report.score.slice(1);
 const ONE_ROW = 6;
 const hasRows = report.prompts.length > 0;
+let lengths = {}; // how far each list of this view is opened
 
 function percent(part, of = 1) {
   if (part === null || !of) return "n/a";
@@ -28,26 +29,33 @@ function percent(part, of = 1) {
   return share > 0 && share < 0.05 ? "<0.1%" : `${share.toFixed(1)}%`;
 }
 
-function section(title, about, ...children) {
+const someOf = (some, all) => (some < all ? `${whole(some)} of ${whole(all)}` : all > 1 ? `all ${whole(all)}` : "");
+const extent = (some, all) => make("b", { className: "extent" }, someOf(some, all));
+
+// `size` is the `extent` of the section's list, or null.
+function section(title, size, about, ...children) {
   return make("section", {},
-    make("div", { className: "title" }, make("h2", {}, title), soft(about)), ...children);
+    make("div", { className: "title" }, make("h2", {}, title), size, soft(about)), ...children);
 }
 
 // Items are made a page at a time, so the page's speed does not depend on their number.
-function paged(parent, items, build, first, page) {
-  const button = make("button", { className: "button more" });
+// Gives how many of `total` are shown, and the button for more. Back finds a list again by its `id`.
+function paged(id, parent, items, build, first, page, total = items.length) {
+  const size = extent(0, total), button = make("button", { className: "button" });
   function extend(by) {
     const done = parent.childElementCount;
     parent.append(...items.slice(done, done + by).map((item, i) => build(item, done + i)));
-    const left = items.length - parent.childElementCount;
-    button.textContent = left > page ? `Show ${page} more of ${whole(left)}` : `Show ${left} more`;
+    const left = items.length - (lengths[id] = parent.childElementCount);
+    size.textContent = someOf(lengths[id], total);
+    button.textContent = `Show ${Math.min(page, left)} more`;
     button.hidden = !left;
     return parent.children[done];
   }
-  button.onclick = () => extend(page).querySelector("a, button").focus({ preventScroll: true });
-  extend(first);
-  return button;
+  button.onclick = () => extend(page).querySelector("a, button")?.focus({ preventScroll: true });
+  extend(Math.max(first, lengths[id] ?? 0));
+  return [size, button];
 }
+const actions = (...children) => make("div", { className: "actions" }, ...children);
 
 function histogram(bins) {
   // Logarithmic, or the images without the prompt would flatten every other bar.

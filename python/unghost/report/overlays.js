@@ -1,6 +1,6 @@
 const blobs = {};
 const blob = (kind, index) => (blobs[kind] ??= $(kind).textContent.split(" "))[index];
-const photos = report.photos.map(([name, width, height], index) => ({ name, width, height, index }));
+const photos = report.photos.map(([name, width, height, rows], index) => ({ name, width, height, rows, index }));
 const promptNumbers = new Map(report.prompts.map((prompt, index) => [prompt.name, index]));
 let shownArm = 0, enlarged = null;
 
@@ -55,9 +55,12 @@ function promptLink(name) {
   return make("a", { href: address({ prompt: number }), title: name }, name);
 }
 
-function cards(list, first) {
+// Gives the extent, the cards and the button for more.
+function cards(id, list, total, first) {
   const grid = make("div", { className: "cards" });
-  return [grid, paged(grid, list, (_, rank) => card(list, rank), first, 48)];
+  list.total = total;
+  const [size, more] = paged(id, grid, list, (_, rank) => card(list, rank), first, 48, total);
+  return [size, grid, more];
 }
 
 // A page's own script has `card`, and `closeUp`, which gives the title, the figures and the facts.
@@ -66,23 +69,24 @@ function enlarge(list, rank) {
   enlarged = { list, rank };
   const example = list[rank], [title, overlays, facts] = closeUp(example), name = example.photo.name;
   const figure = ([map, caption]) => make("figure", {}, picture(example, map), make("figcaption", {}, caption));
-  $("large-title").textContent = `${title} (${rank + 1} of ${list.length})`;
+  const cut = list.length < list.total ? ` pictured, ${whole(list.total)} in all` : "";
+  $("large-title").textContent = `${title} (${rank + 1} of ${list.length}${cut})`;
   $("large-pictures").replaceChildren(...[[undefined, "Photo"], ...overlays].map(figure));
   $("large-facts").replaceChildren(
-    ...fact("Image", make("a", { href: address({ q: name }), onclick: () => $("large").close() }, name)), ...facts);
-  if (!$("large").open) $("large").showModal();
+    ...fact("Image", make("a", { href: address({ q: name }) }, name)), ...facts);
+  if (!$("large").open) openLarge();
 }
 const step = (by) => enlarge(enlarged.list, enlarged.rank + by);
 
 function setUpOverlays() {
   function choose(arm) {
     shownArm = arm;
-    for (const article of document.querySelectorAll("article")) article.refresh();
+    for (const article of document.querySelectorAll("article")) article.refresh?.();
   }
   $("arms").append(...report.arms.map((arm, i) => make("label", {},
     make("input", { type: "radio", name: "arm", checked: i === shownArm, onchange: () => choose(i) }),
     armName(arm))));
-  $("arms").hidden = report.arms.length < 2;
+  $("arms").hidden = report.arms.length < 2 || report.kind === "changes";
   $("hottest").textContent = report.scale === "raw" ? "peak" : "1";
   const fade = () => document.body.style.setProperty("--opacity", $("opacity").value / 100);
   $("opacity").oninput = fade;

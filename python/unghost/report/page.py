@@ -1,71 +1,102 @@
 """A report as one HTML page, within a budget of bytes."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from unghost._utils import checks
-from unghost._utils.claims import claim_file, is_sealed, seal
 from unghost._utils.errors import UnghostError
-from unghost._utils.storage import Location, Storage, is_url, write_atomically
-from unghost.report.assembly import page_html, rounded
-from unghost.report.audit import AuditReader, audit_html
-from unghost.report.readers import ResultsReader, open_results
-from unghost.report.tally import COUNTS, ResultRow, Tally, named_counts, unlabelled
+from unghost._utils.storage import Location, Storage
+from unghost.report.assembly import (
+    FINDINGS_SHARE,
+    MOST_PROMPTS,
+    PAGE_BYTES,
+    Lists,
+    check_images,
+    claim_csv,
+    claim_page,
+    page_html,
+    page_path,
+    rounded,
+)
+from unghost.report.audit import AuditReader, audit_html, write_doubts
+from unghost.report.findings import Findings, require_known, write_findings
+from unghost.report.readers import ResultsReader, open_results, with_rival
+from unghost.report.tally import (
+    COUNTS,
+    PRESENCE_CUT,
+    ResultRow,
+    Tally,
+    named_counts,
+    numbers,
+    truth,
+    unlabelled,
+)
 from unghost.runs import manifest
 from unghost.runs.folder import is_run
 
-PAGE_BYTES = 40_000_000
-MOST_PROMPTS = 20_000
 _MOST_REMOVED, _MOST_RIVALS = 8, 3
-_PRESENCE_CUT = 0.5
-_FIRST_RELEASE = b'<!doctype html>\n<html lang="en" data-generator="unghost report">'
+_MISTAKE_COLUMNS = ("image", "prompt", "outcome", "presence", "peak", "area", "rival")
 
 
 def write_report(
-    folder: Location, *, out: Location | None = None, top: int = 6, images: Location | None = None
+    folder: Location,
+    *,
+    out: Location | None = None,
+    top: int = 6,
+    images: Location | None = None,
+    csv: Location | None = None,
+    prompts: str | Sequence[str] = (),
 ) -> Path:
-    """Write the report of a run, an audit or an evaluation, and return its path."""
-    top = checks.whole_number(top, "--top")
-    if images is not None and not is_url(images) and not Path(images).expanduser().is_dir():
-        raise UnghostError(f"{os.fspath(images)} is not a folder: check --images.")
-    storage = Storage(folder)
+    """Write the report of a run, an audit or an evaluation as one HTML page, and return its path.
+
+    Args:
+        folder: A path or a URL.
+        out: The page. By default it goes into the folder.
+        top: The images in each of a prompt's lists.
+        images: Where the photos are, if they have moved.
+        csv: A new file for every hallucination and miss, or an audit's doubtful phrases.
+        prompts: Only these go into `csv`.
+    """
+    check_images(images)
+    top, storage = checks.whole_number(top, "--top"), Storage(folder)
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     is_audit = is_run(storage) and manifest.is_audit(manifest.read(storage))
     results = AuditReader(storage, images) if is_audit else open_results(storage, images)
-    path = _destination(storage, results, out)
-    with claim_file(path, _is_report) as scratch:
-        write_atomically(scratch, seal(report_html(results, top).encode(), "report"))
+    default = storage.folder / results.report_name if storage.folder else "unghost-report.html"
+    path = page_path(default if out is None else out)
+    with claim_csv(csv, prompts, path) as table, claim_page(path) as write:
+        if table and isinstance(results, AuditReader):
+            write_doubts(table, results, prompts)
+        elif table:
+            write_findings(table, _all_mistakes(results, prompts), _MISTAKE_COLUMNS, prompts)
+        write(report_html(results, top))
     return path
-
-
-def _destination(storage: Storage, results: ResultsReader, out: Location | None) -> Path:
-    if out is not None and is_url(out):
-        raise UnghostError("--out is a URL: give a file on this machine.")
-    if out is not None:
-        return Path(out).expanduser()
-    return storage.folder / results.report_name if storage.folder else Path("unghost-report.html")
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as stream:  # those had no checksum
-        return stream.read(len(_FIRST_RELEASE)) == _FIRST_RELEASE or is_sealed(path, "report")
 
 
 def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> str:
     if isinstance(results, AuditReader):
         return audit_html(results, top, budget, MOST_PROMPTS)
-    score, cut = ("peak", None) if results.method == "daam" else ("presence", _PRESENCE_CUT)
+    score, cut = ("peak", None) if results.method == "daam" else ("presence", PRESENCE_CUT)
     tally = Tally(top, score=score, cut=cut, ghosts=results.evaluation is not None)
-    for batch in results.batches():
-        tally.add(unlabelled(batch, results.doubted))
+    findings = Findings(budget // FINDINGS_SHARE)
+    for batch in _batches(results):
+        tally.add(batch)
+        findings.add(_mistakes(batch))
     totals = named_counts(tally.counts.sum(0))
     listed = _listed(tally)
-    overall = {name: leaders.by_group([0])[0] for name, leaders in tally.overall.items()}
-    found = {name: leaders.by_group(listed) for name, leaders in tally.per_prompt.items()}
-    per_prompt = [{name: rows[number] for name, rows in found.items()} for number in listed]
+
+    def rows_of(images: pa.Array) -> Iterator[pa.Table]:
+        return (pa.table(b.filter(pc.is_in(b["image"], images))) for b in _batches(results))
+
+    def badness(rows: pa.Table) -> np.ndarray:
+        hallucinated, missed = _errors(rows)
+        strength = numbers(rows[score])
+        return np.select([hallucinated, missed], [3 + strength, 3 - strength], strength)
 
     content: dict[str, Any] = {
         "score": score,
@@ -75,8 +106,42 @@ def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> s
         "evaluation": results.evaluation,
         "prompts": list(_prompts(results, tally, listed)),
     }
-    notes = list(_notes(results, content))
-    return page_html(results, content, notes, overall, per_prompt, _key, _record, budget)
+    lists = Lists(
+        tally.overall, tally.per_prompt, listed, findings, _key, _record, rows_of, badness
+    )
+    return page_html(results, content, list(_notes(results, content)), lists, top, budget)
+
+
+def _batches(results: ResultsReader) -> Iterator[pa.RecordBatch]:
+    return (unlabelled(batch, results.doubted) for batch in results.batches())
+
+
+def _errors(rows: pa.RecordBatch | pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are hallucinations, and which are misses."""
+    presence, (present, absent) = numbers(rows["presence"]), truth(rows["labelled"])
+    return absent & (presence >= PRESENCE_CUT), present & (presence < PRESENCE_CUT)
+
+
+def _mistakes(batch: pa.RecordBatch) -> pa.Table:
+    rows = pa.table(batch).filter(np.logical_or(*_errors(batch)))
+    rows = rows.append_column("outcome", pc.if_else(rows["labelled"], "missed", "hallucinated"))
+    return with_rival(rows).select(_MISTAKE_COLUMNS)
+
+
+def _all_mistakes(results: ResultsReader, prompts: Sequence[str]) -> Iterator[pa.Table]:
+    """An empty file must mean that the model was right, so any other cause is an error."""
+    known: set[str] = set()
+    is_judged = False
+    for batch in _batches(results):
+        known.update(batch["prompt"].unique().to_pylist())
+        is_judged |= batch.select(["presence", "labelled"]).drop_null().num_rows > 0
+        yield _mistakes(batch)
+    if not is_judged:
+        raise UnghostError(
+            f"No row of this {results.kind} has both a label and a presence, so there are no "
+            "hallucinations or misses to write: leave out --csv."
+        )
+    require_known(prompts, known)
 
 
 def _key(row: ResultRow) -> tuple[str, str]:
@@ -85,7 +150,8 @@ def _key(row: ResultRow) -> tuple[str, str]:
 
 def _record(row: ResultRow) -> list[Any]:
     figures = [rounded(row[name]) for name in ("presence", "peak", "area")]
-    return [row["prompt"], row["labelled"], *figures, row.get("rival")]
+    seen = row["presence"] is not None and row["presence"] >= PRESENCE_CUT  # before rounding
+    return [row["prompt"], row["labelled"], *figures, seen, row.get("rival")]
 
 
 def _listed(tally: Tally) -> list[int]:
@@ -98,13 +164,14 @@ def _prompts(results: ResultsReader, tally: Tally, listed: list[int]) -> Iterato
     names = list(tally.prompts)
     for number in listed:
         removed = [word for word, _ in results.removed.get(names[number], [])]
+        rivals = tally.rivals[number]
         yield {
             "name": names[number],
             "text": results.texts.get(names[number]),
             **named_counts(tally.counts[number]),
             "histogram": tally.histograms[number].tolist(),
-            "rivals": tally.rivals[number].most_common(_MOST_RIVALS),
-            "removed": removed[:_MOST_REMOVED] + ["…"] * (len(removed) > _MOST_REMOVED),
+            "rivals": [len(rivals), rivals.most_common(_MOST_RIVALS)],
+            "removed": [len(removed), removed[:_MOST_REMOVED]],
         }
 
 

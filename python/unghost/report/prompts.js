@@ -1,17 +1,28 @@
 // The views of a run and of an evaluation.
-const NOUN = "prompt", NO_MAP = "Map not kept", LOWEST_FIRST = false;
-const examples = report.examples.map(([photo, prompt, labelled, presence, peak, area, rival, maps]) => (
-  { photo: photos[photo], prompt, labelled, presence, peak, area, rival, maps }));
+const NOUN = "prompt", NO_MAP = "Map not kept";
+const examples = report.examples.map(([photo, prompt, labelled, presence, peak, area, seen, rival, maps]) => (
+  { photo: photos[photo], prompt, labelled, presence, peak, area, seen, rival, maps }));
 const labelled = JUDGED && report.totals.absent + report.totals.present > 0;
 const hasUnknown = JUDGED && report.labelled && report.totals.unknown > 0;
 const GALLERIES = {
-  hallucinations: ["Worst hallucinations", `Seen, where the labels say that it is absent. Highest ${report.score} first.`],
+  hallucinations: ["Worst hallucinations", `Seen, where the labels say that it is absent. Highest ${report.score} first.`,
+    ({ outcome }) => outcome === "hallucinated"],
   ghosts: ["Largest ghosts", "Absent prompts whose plain map covers the most. Switch between plain and OSP above."],
-  misses: ["Misses", `Labelled, but not seen. Lowest ${report.score} first.`],
+  misses: ["Misses", `Labelled, but not seen. Lowest ${report.score} first.`, ({ outcome }) => outcome === "missed"],
   strongest: ["Strongest", `Highest ${report.score} first.`],
   doubtful: ["Most doubtful", `${SCORE} nearest ${report.cut}.`],
 };
-let sorting = { by: labelled ? "Hallucinated" : JUDGED ? "Seen" : "Prompt", descending: JUDGED };
+const FINDINGS = {
+  title: "Hallucinations and misses", file: "mistakes", columns: ["outcome", "presence", "rival"],
+  badness: ({ outcome, presence }) => (outcome === "missed" ? 3 - presence : 3 + presence),
+  count: ({ hallucinations, misses }) => hallucinations + misses,
+};
+const WORST_FIRST = `${labelled ? "Hallucinations first, then misses, then the highest" : "Highest"} ${report.score}${labelled ? "" : " first"}.`;
+function badness(example) {
+  const score = example[report.score], wrong = JUDGED && example.labelled === !example.seen;
+  return wrong ? (example.seen ? 3 + score : 3 - score) : score;
+}
+let sorting = { by: labelled ? "Hallucinated" : JUDGED ? "Seen" : "Prompt", key: "value", descending: JUDGED };
 const COLUMNS = [
   { title: "Prompt", value: ({ name }) => name, cell: ({ name, text }) =>
     make("th", { scope: "row" }, promptLink(name), ...(text ? [make("small", {}, ` read as “${text}”`)] : [])) },
@@ -24,17 +35,15 @@ const COLUMNS = [
   { title: `${SCORE}, 0 to 1`, cell: (prompt) => make("td", {}, histogram(prompt.histogram)) },
 ];
 
-const isSeen = (example) => example[report.score] >= report.cut;
-
 function verdict(example) {
   if (!JUDGED) return null;
   const why = example.rival === null ? [] : ["; the model prefers ", make("b", {}, example.rival)];
-  return make("span", { className: "verdict" }, isSeen(example) ? "seen" : "not seen", ...why);
+  return make("span", { className: "verdict" }, example.seen ? "seen" : "not seen", ...why);
 }
 
 // How the verdict compares with the image's labels.
 function outcome(example) {
-  const seen = isSeen(example);
+  const { seen } = example;
   if (!report.labelled) return null;
   if (example.labelled === null) return make("span", { className: "soft" }, "unknown");
   if (!JUDGED) return make("span", { className: "soft" }, example.labelled ? "labelled" : "absent");
@@ -71,11 +80,11 @@ function closeUp(example) {
     ...(report.labelled ? fact("Labels", outcome(example)) : [])]];
 }
 
-function promptTable(prompts) {
+function promptTable(prompts, total) {
   const rates = labelled ? " Hallucinated is a share of the images known to lack it; missed, of those labelled with it." : "";
   const unknown = hasUnknown ? " It is unknown where the labels say neither, as for a prompt that is no class." : "";
   const seen = JUDGED ? `A prompt is seen where its presence is at least ${report.cut}.${rates}${unknown} ` : "";
-  return sortableTable("Prompts", `${seen}Bars are on a log scale.`, prompts);
+  return sortableTable("Prompts", `${seen}Bars are on a log scale.`, prompts, total);
 }
 
 function tiles(counts, ...others) {
@@ -96,7 +105,7 @@ function overview() {
     ? [["hallucinations", "ghosts", "misses"], ["strongest", "doubtful"]] : [["ghosts", "strongest", "doubtful"], []];
   return [
     ...galleries(report.galleries, above, ONE_ROW),
-    promptTable(report.prompts),
+    promptTable(report.prompts, report.totals.prompts),
     ...galleries(report.galleries, below, ONE_ROW),
   ];
 }
@@ -106,14 +115,16 @@ function promptView(prompt) {
     ...(prompt.absent ? ["hallucinations", "ghosts"] : []), ...(prompt.present ? ["misses"] : []),
     "strongest", "doubtful",
   ];
-  const rivals = prompt.rivals.map(([word, n]) => `${word} (${count(n, "image")})`);
+  const words = ([all, first], noun) => first.join(", ") + (first.length < all ? `: ${someOf(first.length, all)} ${noun}` : "");
+  const rivals = [prompt.rivals[0], prompt.rivals[1].map(([word, n]) => `${word} (${count(n, "image")})`)];
   return [
     promptTitle(prompt, NOUN),
     ...(prompt.text ? [soft(`Read as “${prompt.text}”.`)] : []),
-    ...(rivals.length ? [soft(`Where it is not seen, the model most often prefers ${rivals.join(", ")}.`)] : []),
-    ...(prompt.removed.length ? [soft(`OSP removed: ${prompt.removed.join(", ")}`)] : []),
+    ...(rivals[0] ? [soft(`Where it is not seen, the model most often prefers ${words(rivals, "rivals")}.`)] : []),
+    ...(prompt.removed[0] ? [soft(`OSP removed: ${words(prompt.removed, "words")}`)] : []),
     tiles(prompt, [histogram(prompt.histogram), `${report.score}, 0 to 1 (log counts)`]),
-    ...galleries(prompt.galleries, names, 4 * ONE_ROW),
+    ...allFindings(prompt),
+    ...galleries(prompt.galleries, names, 4 * ONE_ROW, prompt),
   ];
 }
 

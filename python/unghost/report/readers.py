@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -31,7 +31,7 @@ from unghost.evaluation.metrics import (
     lower_is_better,
 )
 from unghost.report.photos import Photos
-from unghost.report.tally import ResultRow
+from unghost.report.tally import ResultRow, unlabelled
 from unghost.runs import files
 from unghost.runs.folder import Run, is_run
 from unghost.runs.shelf import MapRow, Shelf
@@ -39,6 +39,7 @@ from unghost.runs.shelf import MapRow, Shelf
 _BATCH_ROWS, _GRIDS_AT_ONCE = 65_536, 1024
 # Parquet's reader passes over a column that a file lacks, as older ones lack "rival".
 _COLUMNS = ["image", "prompt", "presence", "peak", "area", "labelled", "rival"]
+_RUN_COLUMNS = [*dict.fromkeys([*_COLUMNS, "shard", *MapRow._fields])]
 _FACTS = ("model", "dataset", "images", "cut", "negatives", "coverage", "seed")
 _WORST_PAIRS = 50
 _PLOT = re.compile(r"(metrics|thresholds)-([a-z-]+)\.png")
@@ -107,7 +108,7 @@ class ResultsReader(ABC):
 
 def open_results(storage: Storage, images: Location | None = None) -> ResultsReader:
     if is_run(storage):
-        return _RunReader(storage, images)
+        return RunReader(storage, images)
     if storage.exists(JSON_FILE):
         return _EvaluationReader(storage, images)
     raise UnghostError(
@@ -116,7 +117,7 @@ def open_results(storage: Storage, images: Location | None = None) -> ResultsRea
     )
 
 
-class _RunReader(ResultsReader):
+class RunReader(ResultsReader):
     kind = "run"
     # Without the underscore, pandas and pyarrow would take it for a part of the folder's table.
     report_name = files.REPORT_FILE
@@ -124,7 +125,8 @@ class _RunReader(ResultsReader):
     def __init__(self, storage: Storage, images: Location | None) -> None:
         self._run = Run(storage, images)
         manifest, summary = self._run.manifest, self._run.summary
-        self._shelf = Shelf(storage, manifest)
+        self._shelf, self.manifest, self.location = Shelf(storage, manifest), manifest, str(storage)
+        self.shards, self.shard_of, *_ = self._shelf.account()
         settings, kept = manifest["settings"], manifest["keep_maps"]
         self.model, self.subject = manifest["model"]["name"], posixpath.basename(storage.root)
         self.images, self.texts = summary["images"], manifest.get("texts", {})
@@ -157,10 +159,20 @@ class _RunReader(ResultsReader):
             )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        columns = [*dict.fromkeys([*_COLUMNS, "shard", *MapRow._fields])]
-        for number in self._shelf.account().numbers:
+        for number in self.shards:
             file = pq.ParquetFile(pa.BufferReader(self._shelf.rows_file(number)))
-            yield from file.iter_batches(_BATCH_ROWS, columns=columns)
+            yield from file.iter_batches(_BATCH_ROWS, columns=_RUN_COLUMNS)
+
+    def shard(self, number: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """Without `columns`, those of `batches`: alike for every version, and no label doubted."""
+        if columns is not None:
+            return self._shelf.rows(number, columns)
+        rows = self._shelf.rows(number, [n for n in _RUN_COLUMNS if n in self._shelf.schema.names])
+        return unlabelled(with_rival(rows), self.doubted)
+
+    def checksums(self) -> dict[str, str]:
+        """Of each image's file."""
+        return {e.id: e.checksum for n in self.shards for e in self._shelf.ledger(n).entries}
 
     def maps(self, rows: Sequence[ResultRow]) -> list[list[Overlay | None]]:
         return [[self._map(row)] for row in rows]
@@ -261,6 +273,13 @@ class _EvaluationReader(ResultsReader):
                 ) from error
 
 
+def with_rival(rows: pa.Table) -> pa.Table:
+    """0.1.0 stored none."""
+    if "rival" in rows.column_names:
+        return rows
+    return rows.append_column("rival", pa.nulls(len(rows), pa.string()))
+
+
 def _never_present(batches: Iterator[pa.RecordBatch]) -> list[str]:
     """The prompts that are absent from some image, and present in none."""
     prompts: dict[bool, set[str]] = {True: set(), False: set()}
@@ -317,8 +336,10 @@ def _worst_pairs(storage: Storage) -> dict[str, Any] | None:
     names = ("image", "positive", "negative", "protocol", "method", "scale", "arm")
     with storage.open(ROWS_FILE) as stream:
         rows = csv.DictReader(io.TextIOWrapper(stream, "utf-8-sig", "replace", newline=""))
+        counter = count()
+        counted = (row for row, _ in zip(rows, counter, strict=False))
         try:
-            worst = heapq.nsmallest(_WORST_PAIRS, rows, key=lambda row: float(row["auroc"]))
+            worst = heapq.nsmallest(_WORST_PAIRS, counted, key=lambda row: float(row["auroc"]))
             cells = [
                 [*(_SPREADSHEET_GUARD.sub("", row[n]) for n in names), f"{float(row['auroc']):.1f}"]
                 for row in worst
@@ -328,7 +349,8 @@ def _worst_pairs(storage: Storage) -> dict[str, Any] | None:
                 f"{storage}/{ROWS_FILE} is damaged: copy it again, or delete it."
             ) from error
     return {
-        "about": "Lowest paired AUROC first.",
+        "about": f"Lowest paired AUROC first. All are in {ROWS_FILE}.",
+        "total": next(counter),
         "titles": [*map(str.capitalize, names), TITLES["auroc"]],
         "rows": cells,
     }

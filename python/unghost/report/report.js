@@ -1,15 +1,24 @@
 // The frame of every report. The page's own script, which comes before it, has the views.
 
-function gallery(name, [length, numbers], first) {
-  const list = numbers.map((number) => examples[number]);
-  const cut = list.length < length ? ` ${list.length} of ${length} fit in the page.` : "";
-  const [title, about] = GALLERIES[name];
-  const body = length ? cards(list, first) : [soft("None.")];
-  return Object.assign(section(title, about + cut, ...body), { id: name });
+function gallery(name, [total, numbers], first, prompt) {
+  const list = numbers.map((number) => examples[number]), [title, about, test] = GALLERIES[name];
+  if (!total) return Object.assign(section(title, null, about, soft("None.")), { id: name });
+  const [size, grid, more] = cards(name, list, total, first), cut = list.length < total;
+  const view = { list: name, ...(prompt && { prompt: promptNumbers.get(prompt.name) }) };
+  const rest = test && HAS_FINDINGS ? [
+    cut ? make("a", { className: "button", href: address(view) }, "List all") : null,
+    downloadButton(() => findingsOf(prompt, test), prompt, name)] : [];
+  const limit = cut ? ` The page has pictures of the first ${whole(list.length)}.` : "";
+  return Object.assign(section(title, size, about + limit, grid, actions(more, ...rest)), { id: name });
 }
 
-function galleries(held, names, first) {
-  return names.filter((name) => name in held).map((name) => gallery(name, held[name], first));
+function galleries(held, names, first, prompt) {
+  return names.filter((name) => name in held).map((name) => gallery(name, held[name], first, prompt));
+}
+
+function listView(name, prompt) {
+  const [title, , test] = GALLERIES[name];
+  return [findingsTable(prompt ? `${title}: ${prompt.name}` : title, findingsOf(prompt, test), prompt, name)];
 }
 
 function promptTitle(prompt, noun) {
@@ -21,35 +30,49 @@ function promptTitle(prompt, noun) {
 }
 
 function searchView(terms) {
-  const matches = (item) => terms.every((term) => (item.key ??= fold(item.name)).includes(term));
-  const prompts = report.prompts.filter(matches), named = new Set(photos.filter(matches));
-  const found = examples.filter(({ photo }) => named.has(photo))
-    .sort((a, b) => (LOWEST_FIRST ? -1 : 1) * (b[report.score] - a[report.score]));
-  $("status").textContent = `${count(prompts.length, NOUN)} and ${count(named.size, "image")} match.`;
-  const about = `Among the ${count(photos.length, "image")} in this page. ${LOWEST_FIRST ? "Lowest" : "Highest"} ${report.score} first.`;
+  const matches = (name) => ((folded) => terms.every((term) => folded.includes(term)))(fold(name));
+  const prompts = report.prompts.filter(({ name }) => matches(name)), named = new Set(photos.filter(({ name }) => matches(name)));
+  const images = new Set(findingImages().filter(matches));
+  const wrong = images.size ? findingsOf(null, ({ image }) => images.has(image)) : [];
+  const found = examples.filter(({ photo }) => named.has(photo)).sort((a, b) => badness(b) - badness(a));
+  const unpictured = new Set(images);
+  for (const { name } of named) unpictured.delete(name);
+  const known = new Set([...findingImages(), ...photos.map(({ name }) => name)]).size, all = report.totals.images;
+  const lower = FINDINGS.title.toLowerCase();
+  $("status").textContent = [
+    `${count(prompts.length, NOUN)} and ${count(named.size + unpictured.size, "image")} match.`,
+    known < all ? `The page knows ${someOf(known, all)} images: those pictured${HAS_FINDINGS ? `, and all with ${lower}` : ""}.` : "",
+    unpictured.size ? `The page has no picture of ${whole(unpictured.size)} that ${unpictured.size === 1 ? "matches" : "match"}.` : "",
+    report.findings.rows ? "" : `Some of an image's ${lower} may be left out. ${TOO_MANY}`,
+  ].filter(Boolean).join(" ");
+  const rows = [...named].reduce((sum, photo) => sum + photo.rows, 0), most = report.worst_per_photo;
+  const held = found.length === rows ? "" : most ? ` Each image's ${most} worst rows are among them.`
+    : " The page is full, so an image's worst rows may have no picture.";
+  const [size, grid, more] = cards("images", found, rows, 4 * ONE_ROW);
   return [
     ...(prompts.length ? [promptTable(prompts)] : []),
-    ...(found.length ? [section("Images", about, ...cards(found, 4 * ONE_ROW))] : []),
+    ...(found.length ? [section("Rows of these images", size, WORST_FIRST + held, grid, actions(more))] : []),
+    ...(wrong.length ? [findingsTable(`${FINDINGS.title} in these images`, wrong, null, "search")] : []),
   ];
 }
 
 // The address holds the view, so that the back button and bookmarks work.
-function show() {
+function render() {
   const state = new URLSearchParams(location.hash.slice(1));
   const prompt = report.prompts[Number.parseInt(state.get("prompt"))];
+  const list = HAS_FINDINGS && GALLERIES[state.get("list")]?.[2] ? state.get("list") : null;
   const query = state.get("q") ?? "", terms = fold(query).split(/\s+/).filter(Boolean);
   const home = report.evaluation && !state.has("examples") && !state.has("prompts") ? "metrics" : "examples";
-  const tab = prompt || terms.length ? null : state.has("prompts") ? "prompts" : home;
+  const tab = prompt || list || terms.length ? null : state.has("prompts") ? "prompts" : home;
   if ($("search").value !== query) $("search").value = query;
   $("status").textContent = "";
-  $("large").close();
   painter.disconnect();
   $("main").replaceChildren(...(
-    prompt ? promptView(prompt) : terms.length ? searchView(terms)
-      : tab === "metrics" ? metricsView() : tab === "prompts" ? [promptTable(report.prompts)] : overview()));
+    list ? listView(list, prompt) : prompt ? promptView(prompt) : terms.length ? searchView(terms)
+      : tab === "metrics" ? metricsView()
+        : tab === "prompts" ? [promptTable(report.prompts, report.totals.prompts)] : overview()));
   for (const link of $("tabs").children) link.ariaCurrent = link.hash === `#${tab}` ? "page" : null;
   $("controls").hidden = !document.querySelector("article");
-  scrollTo(0, Math.min(scrollY, document.querySelector("header").offsetHeight + 32));
 }
 
 function details(title, pairs) {
@@ -59,25 +82,14 @@ function details(title, pairs) {
 }
 
 function listed(title, { count: all, first }) {
-  const cut = first.length < all ? `, the first ${whole(first.length)} listed` : "";
-  details(`${title} (${whole(all)}${cut})`, first);
+  details(`${title} (${first.length < all ? `${someOf(first.length, all)} listed` : whole(all)})`, first);
 }
 
 for (const note of report.notes) $("notes").append(make("p", {}, note));
 details("Model and settings", report.facts);
 listed("Skipped", report.skipped);
 $("tabs").append(...setUpHeader().map(([id, title]) => make("a", { href: `#${id}` }, title)));
+$("totals").append(...allFindings());
 document.querySelector("nav").hidden = !hasRows;
 setUpOverlays();
-$("search").oninput = () => {
-  // One entry in the history for a search, not one for each letter.
-  const searching = new URLSearchParams(location.hash.slice(1)).has("q");
-  history[searching ? "replaceState" : "pushState"](null, "", address({ q: $("search").value }));
-  show();
-};
-addEventListener("hashchange", () => {
-  show();
-  // The link that was followed is gone, and the keyboard would start again from the top.
-  if (document.activeElement === document.body) $("main").focus({ preventScroll: true });
-});
-show();
+setUpHistory();

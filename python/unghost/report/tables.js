@@ -5,6 +5,7 @@ function rateColumn(title, part, of, className) {
     title,
     // A prompt with no image to count has no rate, and goes last in either order.
     value: (prompt) => (prompt[of] ? prompt[part] / prompt[of] : null),
+    count: (prompt) => (prompt[of] ? prompt[part] : null),
     cell: (prompt) => make("td", {},
       make("span", { className: prompt[part] ? className : "soft" }, percent(prompt[part], prompt[of])),
       make("small", {}, prompt[of] ? `${whole(prompt[part])} of ${whole(prompt[of])}` : "")),
@@ -12,7 +13,7 @@ function rateColumn(title, part, of, className) {
 }
 
 function sorted(prompts) {
-  const { value } = COLUMNS.find(({ title }) => title === sorting.by), sign = sorting.descending ? -1 : 1;
+  const value = COLUMNS.find(({ title }) => title === sorting.by)[sorting.key], sign = sorting.descending ? -1 : 1;
   return [...prompts].sort((first, second) => {
     const a = value(first), b = value(second);
     if (a === null || b === null) return (a === null) - (b === null);
@@ -21,24 +22,34 @@ function sorted(prompts) {
 }
 
 // A page's own script has `COLUMNS`, the first of which is the name, and `sorting`.
-function sortableTable(title, about, prompts) {
-  const body = make("tbody", {}), footer = make("div", {});
-  const headers = COLUMNS.map(({ title, value }) => {
+// A column sorts by its `value` and, if that is a rate, by its `count` too.
+function sortableTable(title, about, prompts, total = prompts.length) {
+  const body = make("tbody", {}), size = make("span", {}), footer = actions();
+  function sorter(by, key, text, ariaLabel) {
     function onclick() {
-      sorting = { by: title, descending: sorting.by === title ? !sorting.descending : title !== COLUMNS[0].title };
+      const again = sorting.by === by && sorting.key === key;
+      sorting = { by, key, descending: again ? !sorting.descending : by !== COLUMNS[0].title };
       fill();
     }
-    return make("th", { scope: "col" }, value ? make("button", { onclick }, title) : title);
-  });
+    return make("button", { onclick, ariaLabel, value: key }, text);
+  }
+  const headers = COLUMNS.map(({ title, value, count }) => make("th", { scope: "col" },
+    value ? sorter(title, "value", title, title) : title,
+    count ? sorter(title, "count", "by count", `${title} by count`) : null));
   function fill() {
     const order = sorting.descending ? "descending" : "ascending";
-    headers.forEach((header, i) => (header.ariaSort = COLUMNS[i].title === sorting.by ? order : null));
+    headers.forEach((header, i) => {
+      header.ariaSort = COLUMNS[i].title === sorting.by ? order : null;
+      for (const button of header.children) button.className = header.ariaSort && button.value === sorting.key ? order : "";
+    });
     body.replaceChildren();
     const row = (prompt) => make("tr", {}, ...COLUMNS.map(({ cell }) => cell(prompt)));
-    footer.replaceChildren(paged(body, sorted(prompts), row, 100, 500));
+    const [shown, more] = paged("prompts", body, sorted(prompts), row, 100, 500, total);
+    size.replaceChildren(shown);
+    footer.replaceChildren(more);
   }
   fill();
-  return section(title, about, panel("prompts", headers, body), footer);
+  return section(title, size, about, panel("prompts", headers, body), footer);
 }
 
 function panel(className, headers, body) {
@@ -46,12 +57,11 @@ function panel(className, headers, body) {
     make("table", { className }, make("thead", {}, make("tr", {}, ...headers)), body));
 }
 
-function plainTable(className, titles, rows) {
-  const row = ([name, ...cells]) => make("tr", {},
-    make("th", { scope: "row" }, name), ...cells.map((cell) => make("td", {}, cell)));
-  const headers = titles.map((title) => make("th", { scope: "col" }, title));
-  return panel(className, headers, make("tbody", {}, ...rows.map(row)));
-}
+const plainRow = ([name, ...cells]) => make("tr", {},
+  make("th", { scope: "row" }, name), ...cells.map((cell) => make("td", {}, cell)));
+const plainHeaders = (titles) => titles.map((title) => make("th", { scope: "col" }, title));
+const plainTable = (className, titles, rows) =>
+  panel(className, plainHeaders(titles), make("tbody", {}, ...rows.map(plainRow)));
 
 function interval(figure, { change = false, lower = false } = {}) {
   if (!figure) return "";
@@ -68,17 +78,18 @@ function metricTable({ title, size, arms, metrics }) {
     title + (lower ? " ↓" : ""),
     ...values.flatMap((value, i) => [interval(value), ...(i ? [interval(changes[i], { change: true, lower })] : [])]),
   ]);
-  return section(title, size, plainTable("metrics", ["Metric", ...titles], rows));
+  return section(title, null, size, plainTable("metrics", ["Metric", ...titles], rows));
 }
 
 function metricsView() {
   const { tables, plots, worst } = report.evaluation;
   const plot = ([alt, png]) =>
-    section(alt, "", make("img", { className: "plot", alt, src: "data:image/png;base64," + png }));
+    section(alt, null, "", make("img", { className: "plot", alt, src: "data:image/png;base64," + png }));
   return [
     soft("Percentages, with 95% intervals. Lower is better where marked ↓. A change is coloured where its interval leaves out zero."),
     make("div", { className: "columns" }, ...tables.map(metricTable)),
-    ...(worst ? [section("Worst pairs", worst.about, plainTable("text", worst.titles, worst.rows))] : []),
+    ...(worst ? [section("Worst pairs", extent(worst.rows.length, worst.total), worst.about,
+      plainTable("text", worst.titles, worst.rows))] : []),
     make("div", { className: "columns" }, ...plots.map(plot)),
   ];
 }

@@ -5,7 +5,7 @@ Memory grows with the number of prompts, never with the number of rows.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 ResultRow = dict[str, Any]
 BINS = 10
+PRESENCE_CUT = 0.5
 COUNTS = ("rows", "seen", "absent", "hallucinations", "present", "misses")
 OVERALL_PER_TOP = 6
 # Saturated scores tie. This is too small a weight to reorder any that differ visibly.
@@ -27,7 +28,25 @@ def named_counts(counts: np.ndarray) -> dict[str, int]:
     return n
 
 
-def unlabelled(batch: pa.RecordBatch, prompts: Sequence[str]) -> pa.RecordBatch:
+class Ranking(NamedTuple):
+    """The head of a list."""
+
+    rows: list[ResultRow]
+    total: int
+
+
+def numbers(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Float64, with NaN for null."""
+    return np.asarray(column.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def truth(labelled: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the prompt is present, and where it is absent."""
+    values = numbers(labelled)
+    return values == 1, values == 0
+
+
+def unlabelled(batch: pa.RecordBatch | pa.Table, prompts: Sequence[str]) -> Any:
     """With `labelled` null in the rows of these prompts."""
     doubted = pc.is_in(batch["prompt"], pa.array(prompts, batch["prompt"].type))
     labelled = pc.if_else(doubted, None, batch["labelled"])
@@ -41,10 +60,13 @@ class Leaders:
         self._most = most
         self._rows: pa.Table | None = None
         self._groups, self._keys = np.zeros(0, np.int64), np.zeros(0)
+        self._totals = np.zeros(0, np.int64)
 
     def add(self, rows: pa.Table, groups: np.ndarray, keys: np.ndarray) -> None:
         """Rows whose key is -inf or NaN are passed over."""
-        floors = np.full(max(groups.max(), self._groups.max(initial=0)) + 1, -np.inf)
+        floors = np.full(max(groups.max() + 1, len(self._totals)), -np.inf)
+        self._totals = np.pad(self._totals, (0, len(floors) - len(self._totals)))
+        self._totals += np.bincount(groups[keys > -np.inf], minlength=len(floors))
         last = self._ranks(self._groups) == self._most - 1
         floors[self._groups[last]] = self._keys[last]
         rising = np.flatnonzero(keys > floors[groups])
@@ -67,6 +89,10 @@ class Leaders:
             for group, row in zip(self._groups[kept].tolist(), rows, strict=True):
                 found[group].append(row)
         return found
+
+    def rankings(self, wanted: Sequence[int]) -> list[Ranking]:
+        found = self.by_group(wanted)
+        return [Ranking(found[g], int(self._totals[g]) if found[g] else 0) for g in wanted]
 
     @staticmethod
     def _ranks(sorted_groups: np.ndarray) -> np.ndarray:
@@ -94,11 +120,11 @@ class Groups:
     def _numbers(self, prompts: pa.Array) -> np.ndarray:
         encoded = prompts.dictionary_encode()
         names = encoded.dictionary.to_pylist()
-        numbers = np.array([self.prompts.setdefault(name, len(self.prompts)) for name in names])
+        known = np.array([self.prompts.setdefault(name, len(self.prompts)) for name in names])
         if new := len(self.prompts) - len(self.counts):
             self.counts = np.pad(self.counts, ((0, new), (0, 0)))
             self.histograms = np.pad(self.histograms, ((0, new), (0, 0)))
-        return numbers[encoded.indices.to_numpy()]
+        return known[encoded.indices.to_numpy()]
 
 
 class Tally(Groups):
@@ -117,14 +143,8 @@ class Tally(Groups):
         if not batch.num_rows:
             return
         rows = pa.Table.from_batches([batch])
-        score, peak, area = (
-            batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)
-            for name in (self._score, "peak", "area")
-        )
-        present, absent = (
-            labels.fill_null(False).to_numpy(zero_copy_only=False)
-            for labels in (batch["labelled"], pc.invert(batch["labelled"]))
-        )
+        score, peak, area = (numbers(batch[name]) for name in (self._score, "peak", "area"))
+        present, absent = truth(batch["labelled"])
         cut = np.nan if self._cut is None else self._cut
         seen, unseen = score >= cut, score < cut
         flags = (np.ones_like(seen), seen, absent, absent & seen, present, present & unseen)
