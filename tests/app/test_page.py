@@ -322,7 +322,7 @@ def test_segment_and_compare(blank, explainer, photo, tmp_path, monkeypatch):
         assert_same_picture(download(page, "Figure"), saved(result, tmp_path, "figure"))
         page.locator("#compare-results img").click()
         large = shown(page.get_by_role("dialog").locator("img"))
-        assert np.abs(large - np.asarray(result.overlay())).mean() < 3
+        assert np.abs(large - np.asarray(result.overlay(label=False))).mean() < 3
 
 
 def test_a_dropped_photo_replaces_the_old_one_and_errors_go_away(page):
