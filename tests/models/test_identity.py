@@ -187,22 +187,19 @@ def test_a_hook_that_only_takes_notes_stops_nothing(clip, photos, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "methods"),
     [
-        (lambda vision: with_loras(vision, ["q_proj"]), "merge_and_unload"),
-        (
-            lambda vision: last(vision, "MLP").register_forward_hook(lambda *a: -a[2]),
-            "another image embedding",
-        ),
-        (flip_buffers, "another image embedding"),
+        (lambda vision: with_loras(vision, ["q_proj"]), 6),
+        (lambda vision: last(vision, "MLP").register_forward_hook(lambda *a: -a[2]), 2),
+        (flip_buffers, 2),
     ],
 )
-def test_a_vision_tower_is_checked_again_after_a_change(clip, change, message):
+def test_a_vision_tower_is_checked_again_after_a_change(clip, change, methods):
     kept = Explainer.from_model(*clip)
-    similarity(kept)
+    before = similarity(kept)
     change(clip[0].vision_model)
-    with pytest.raises(UnghostError, match=message):
-        similarity(kept)
+    assert abs(similarity(kept) - own_similarity(*clip)) < 2e-6 < abs(similarity(kept) - before)
+    assert len(kept.methods) == methods
 
 
 @pytest.mark.parametrize("switch", [other_activation, other_eps, edit_one_value])

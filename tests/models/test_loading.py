@@ -175,27 +175,27 @@ def test_a_missing_extra_is_named(monkeypatch):
         Explainer.from_pretrained("open_clip:ViT-B-16/laion2b_s34b_b88k")
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (tiny_models.open_clip_config(pool_type="avg"), "pooled by 'avg'"),
-        (tiny_models.open_clip_config(layers=[1, 1, 1, 1], width=8), "ModifiedResNet"),
-        (tiny_models.open_clip_config(qk_norm=True), "gives another image embedding"),
-    ],
-)
-def test_unsupported_towers_are_refused_not_misread(config, message):
-    with pytest.raises(UnghostError, match=message):
-        Explainer.from_model(*tiny_models.open_clip_model(config))
+def test_a_tower_that_differs_from_its_description_is_not_misread():
+    model, tokenizer = tiny_models.open_clip_model(tiny_models.open_clip_config(qk_norm=True))
+    explainer = Explainer.from_model(model, tokenizer)
+    assert explainer.methods == ["densecam", "gradcam"]
+    expected = model.encode_image(tiny_models.pixels(explainer, photo(), (32, 32))[None])
+    torch.testing.assert_close(
+        explainer.adapter.embed_images([photo()]), expected / expected.norm()
+    )
 
 
-def test_a_hook_that_acts_only_on_many_patches_is_refused():
+def test_a_hook_that_acts_only_on_many_patches_is_seen():
     def keep_ten_tokens(module, arguments):
         return arguments[0][:, :10], *arguments[1:]
 
     model, processor = tiny_models.transformers_clip()
     model.vision_model.encoder.layers[0].register_forward_pre_hook(keep_ten_tokens)
-    with pytest.raises(UnghostError, match="gives another image embedding"):
-        Explainer.from_model(model, processor)
+    explainer = Explainer.from_model(model, processor)
+    expected = model.get_image_features(tiny_models.pixels(explainer, photo(), (32, 32))[None])
+    unit = torch.nn.functional.normalize(expected.pooler_output)
+    torch.testing.assert_close(explainer.adapter.embed_images([photo()]), unit)
+    assert explainer.explain(photo(), "cat", tiles=1).grids.shape == (1, 4, 4)
 
 
 def test_wrong_things_given_to_from_model(tiny):

@@ -1,53 +1,36 @@
 """What cannot be explained is refused with its true cause, and the remedy works."""
 
 import copy
-import shutil
 
 import accelerate
-import peft
 import pytest
 import torch
 import transformers
 
 import unghost
-from support import tiny_diffusion, tiny_lvlms, tiny_models
+from support import tiny_diffusion, tiny_lvlms
 from support.tiny_models import photo
 from unghost import Explainer, UnghostError, concepts
 from unghost.models.lvlm import loading
-
-
-@pytest.mark.parametrize("merged", [False, True])
-def test_a_lora_in_the_vision_tower(merged):
-    model, processor = tiny_models.transformers_clip()
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    tuned = peft.get_peft_model(model, config)
-    if merged:
-        tuned.merge_adapter()
-    with pytest.raises(UnghostError, match=r"peft's adapter layers.*merge_and_unload\(\)"):
-        Explainer.from_model(tuned, processor)
-    assert Explainer.from_model(tuned.merge_and_unload(), processor).adapter.depth == 4
 
 
 def test_a_clip_of_another_package():
     class CLIP(torch.nn.Module):
         visual, encode_text = torch.nn.Identity(), None
 
-    with pytest.raises(UnghostError, match=r"OpenAI's clip package.*open_clip:ViT-B-16/openai"):
+    with pytest.raises(UnghostError, match="neither open_clip nor OpenAI's clip"):
         Explainer.from_model(CLIP(), print)
 
 
 def test_other_layouts_of_files(model_folder, tmp_path):
-    inner = shutil.copytree(model_folder, tmp_path / "st" / "0_CLIPModel")
     (tmp_path / "adapter_config.json").write_text("{}")
     causes = {
-        inner.parent: "sentence-transformers: give its folder 0_CLIPModel",
-        inner / "model.safetensors": "is a single file: give a folder",
-        tmp_path: "only a peft adapter",
+        model_folder / "model.safetensors": "is a single file: give a folder",
+        tmp_path: "does not name its base model",
     }
     for path, cause in causes.items():
         with pytest.raises(UnghostError, match=cause):
             Explainer.from_pretrained(path)
-    assert Explainer.from_pretrained(inner, device="cpu").adapter.depth == 4
 
 
 @pytest.mark.parametrize("part", ["vision_model", "text_model"])

@@ -32,7 +32,7 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 
 
 class Explainer:
-    """Shows where a CLIP, SigLIP or Stable Diffusion model sees a prompt.
+    """Shows where an image-text model or Stable Diffusion sees a prompt.
 
     Make one with `from_pretrained` or `from_model`.
     """
@@ -56,8 +56,8 @@ class Explainer:
         """Load a model.
 
         Args:
-            name: A Hugging Face name or a folder, in the layout of transformers, open_clip or
-                diffusers, or "open_clip:ARCHITECTURE/TAG".
+            name: A Hugging Face name or a folder, in the layout of transformers, open_clip,
+                sentence-transformers, peft or diffusers, or "open_clip:ARCHITECTURE/TAG".
             device: By default CUDA, else MPS, else the CPU.
             dtype: float32, float16 or bfloat16. By default float32, but on CUDA the default maps
                 take the vision tower's products in float16.
@@ -70,8 +70,8 @@ class Explainer:
         """Explain a model you have loaded, where it is. It is neither copied nor changed.
 
         Args:
-            model: A transformers `CLIPModel` or `SiglipModel`, an open_clip model, or a
-                Stable Diffusion pipeline.
+            model: An image-text model of transformers, open_clip, sentence-transformers or
+                OpenAI's clip, with or without peft's adapters, or a Stable Diffusion pipeline.
             processor: The transformers processor, or the open_clip tokenizer.
         """
         return cls(wrap_model(model, processor))
@@ -206,12 +206,20 @@ class Explainer:
             # With only one method there is nothing to choose, whatever the preset's is.
             method = fitting[0] if len(fitting) == 1 else method
         checks.one_of(method, METHODS, "method")
-        if method not in fitting:
-            raise UnghostError(
-                f"{method} does not fit this model: use {', '.join(fitting)}. daam is for Stable "
-                "Diffusion, and the other methods for CLIP and SigLIP."
-            )
+        self._require_method(method)
         return resolve(options | {"preset": preset, "method": method}, self.adapter.family)
+
+    def _require_method(self, method: str, paper: bool = False) -> None:
+        if (needs := METHODS[method].needs) is Capability.FEATURE_GRADIENTS and paper:
+            method, needs = f"The paper's {method}", Capability.ATTENTION_GRADIENTS
+        if not self.can(needs):
+            kind = "Stable Diffusion" if needs is Capability.KEY_PROJECTION else "CLIP and SigLIP"
+            kind = f"the plain ViTs of {kind}" if needs is Capability.ATTENTION_GRADIENTS else kind
+            without = ", without that preset" if paper else ""
+            raise UnghostError(
+                f"{method} does not fit this model: use {', '.join(self.methods)}{without}. It is "
+                f"for {kind}."
+            )
 
     def plan(self, prompts: list[str], settings: Settings) -> Plan:
         if self.can(Capability.KEY_PROJECTION):
@@ -223,6 +231,7 @@ class Explainer:
     ) -> EmbeddingPlan:
         """Without `neighbours`, no rival that the user did not name costs a text embedding."""
         (model := self.dual_encoder()).verify_again()
+        self._require_method(settings.method, settings.paper)  # as the model is now
         space = self.text_space(settings.template)
         return TextPlan(model, space, prompts, settings, neighbours)
 

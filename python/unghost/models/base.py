@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial, wraps
-from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,10 @@ from unghost.models.state import require_loaded
 
 Grid = tuple[int, int]  # rows, columns
 _SAMPLES = 16  # of each weight of a model that only unghost holds
+
+
+class UnreadableError(UnghostError):
+    """A vision tower cannot be read in one way. The message is the reason alone."""
 
 
 class Model(ABC):
@@ -85,6 +89,7 @@ class Capability(Enum):
     """What a model can do."""
 
     DENSE_FEATURES = auto()  # its features are `DenseFeatures`, which give presence
+    FEATURE_GRADIENTS = auto()  # its features are `DifferentiableFeatures`
     ATTENTION_GRADIENTS = auto()  # its features are a `Trace`
     KEY_PROJECTION = auto()  # its features are `Latents`, with OSP on the keys
 
@@ -129,6 +134,15 @@ class DenseFeatures(Features):
         """[views, cells, text width], in float32 at least."""
 
 
+class DifferentiableFeatures(DenseFeatures):
+    """All that GradCAM needs."""
+
+    @abstractmethod
+    def weighted_channels(self, queries: Tensor, layers: int) -> Tensor:
+        """[views, queries, rows, columns]: a layer's mean over channels, each weighted by the
+        mean gradient of the query's cosine."""
+
+
 F = TypeVar("F", bound=Features)
 A = ParamSpec("A")
 R = TypeVar("R")
@@ -149,8 +163,11 @@ def memoised(function: Callable[Concatenate[F, A], R]) -> Callable[Concatenate[F
 class ImageModel(Model):
     """A model whose maps an `Explainer` draws."""
 
-    capabilities: ClassVar[frozenset[Capability]]
     resample = Image.Resampling.BICUBIC
+
+    @property
+    @abstractmethod
+    def capabilities(self) -> frozenset[Capability]: ...
 
     @property
     @abstractmethod

@@ -105,7 +105,8 @@ def revision(name: str) -> str | None:
     """The commit that a hub name was last downloaded at. A folder has none."""
     if Path(name).is_dir():
         return None
-    for file in ("config.json", "open_clip_config.json", "model_index.json"):
+    kinds = ("open_clip_config", "model_index", "modules", "adapter_config")
+    for file in ("config.json", *(f"{kind}.json" for kind in kinds)):
         try:
             if isinstance(path := try_to_load_from_cache(name.removeprefix("hf-hub:"), file), str):
                 return Path(path).parent.name
@@ -118,8 +119,6 @@ def read_json(name: str, *files: str) -> dict[str, Any]:
     """The first of `files` that the model has."""
     if (path := _first(name, files)) is not None:
         return _json_object(path)
-    if files[0] == "config.json":
-        _refuse_other_layouts(name)
     advice = "save the model and its processor there" if Path(name).is_dir() else "check the name"
     raise UnghostError(f"{name} has no {files[0]}: {advice}.")
 
@@ -129,19 +128,6 @@ def _json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UnghostError(f"{path} must hold a JSON object: save the model again.")
     return content
-
-
-def _refuse_other_layouts(name: str) -> None:
-    if find(name, "adapter_config.json"):
-        raise UnghostError(
-            f"{name} holds only a peft adapter: load it on its base model, call "
-            "merge_and_unload(), and save the result with its processor."
-        )
-    if find(name, "0_CLIPModel/config.json"):
-        first = "" if Path(name).is_dir() else "download it, and "
-        raise UnghostError(
-            f"{name} is in the layout of sentence-transformers: {first}give its folder 0_CLIPModel."
-        )
 
 
 def pickle_refused(name: str) -> UnghostError:

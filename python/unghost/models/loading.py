@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from unghost._utils.errors import UnghostError
-from unghost.models import hub
+from unghost.models import adapters, hub, sentence
 from unghost.models.base import ImageModel
 from unghost.models.diffusion.loading import is_diffusion, load_diffusion, wrap_pipeline
 from unghost.models.runtime import choose_device, choose_dtype
-from unghost.models.vit import open_clip_adapter, transformers_adapter
+from unghost.models.vit import open_clip_adapter, openai_adapter, transformers_adapter
 from unghost.models.vit.encoder import DualEncoder
 
 
@@ -34,20 +34,36 @@ def load_encoder(
     allow_pickle: bool = False,
 ) -> DualEncoder:
     target, precision = choose_device(device), choose_dtype(dtype or "float32")
-    name = os.path.expanduser(source)
-    encoder: DualEncoder
-    if name.startswith("open_clip:"):
-        encoder = open_clip_adapter.load_tagged(name.partition(":")[2], precision, allow_pickle)
-    elif name.startswith(("hf-hub:", "local-dir:")):
-        encoder = open_clip_adapter.load(name.partition(":")[2], precision, allow_pickle)
-    elif _is_open_clip(name):
-        encoder = open_clip_adapter.load(name, precision, allow_pickle)
-    else:
-        encoder = transformers_adapter.load(name, precision, allow_pickle)
+    encoder = _read(os.path.expanduser(source), precision, allow_pickle)
     encoder.model.to(target)
     encoder.verify(stock=True)
     if dtype is None and target.type == "cuda":
         encoder.allow_half()
+    return encoder
+
+
+def _read(name: str, dtype: torch.dtype, allow_pickle: bool, processor: str = "") -> DualEncoder:
+    if name.startswith("open_clip:"):
+        return open_clip_adapter.load_tagged(name.partition(":")[2], dtype, allow_pickle)
+    if name.startswith(("hf-hub:", "local-dir:")):
+        return open_clip_adapter.load(name.partition(":")[2], dtype, allow_pickle)
+    layout = _layout(name)
+    if layout == open_clip_adapter.CONFIG_FILE:
+        return open_clip_adapter.load(name, dtype, allow_pickle)
+    if layout == adapters.CONFIG_FILE and not processor:
+        base = adapters.base_model(name)
+        has_own = hub.find_optional(name, "tokenizer_config.json") and any(
+            hub.find_optional(name, f"{kind}processor_config.json") for kind in ("pre", "")
+        )
+        encoder = _read(base, dtype, allow_pickle, name if has_own else base)
+        encoder.model = adapters.merged(encoder.model, name, allow_pickle)
+    elif layout == sentence.MODULES_FILE:
+        encoder = transformers_adapter.load(
+            sentence.folder(name, allow_pickle), dtype, allow_pickle
+        )
+    else:
+        return transformers_adapter.load(name, dtype, allow_pickle, processor)
+    encoder.name = name
     return encoder
 
 
@@ -58,27 +74,34 @@ def wrap_model(model: Any, processor: Any) -> ImageModel:
         return wrap_pipeline(model)
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     encoder: DualEncoder
+    if sentence.is_model(model):
+        model, processor = sentence.unwrap(model)
     if hasattr(model, "visual") and hasattr(model, "encode_text"):
-        encoder = open_clip_adapter.wrap(model, processor)
+        library = openai_adapter if hasattr(model.visual, "input_resolution") else open_clip_adapter
+        encoder = library.wrap(model, processor)
     elif hasattr(getattr(model, "config", None), "model_type"):
         encoder = transformers_adapter.wrap(model, processor)
     else:
         raise UnghostError(
-            f"from_model takes a transformers or open_clip model, not {type(model).__name__}; "
-            "for a name or a folder, use from_pretrained."
+            "from_model takes a model of transformers, open_clip, clip or sentence-transformers, "
+            f"not {type(model).__name__}; for a name or a folder, use from_pretrained."
         )
     encoder.verify()
     return encoder
 
 
-def _is_open_clip(name: str) -> bool:
+def _layout(name: str) -> str:
+    """The file that says what the model is."""
+    others = open_clip_adapter.CONFIG_FILE, sentence.MODULES_FILE, adapters.CONFIG_FILE
     try:
         path = hub.find(name, "config.json")
     except UnghostError:
         # Offline, only the cache can tell; if it cannot, the first failure is the one to report.
-        if hub.is_cached(name, open_clip_adapter.CONFIG_FILE):
-            return True
+        if cached := [file for file in others if hub.is_cached(name, file)]:
+            return cached[0]
         raise
     if path is not None and "model_type" in hub.read_json(str(path.parent), path.name):
-        return False
-    return hub.find(name, open_clip_adapter.CONFIG_FILE) is not None
+        # Further modules of sentence-transformers may follow a model that is at the root.
+        is_local = (path.parent / sentence.MODULES_FILE).is_file() and os.path.isdir(name)
+        return sentence.MODULES_FILE if is_local else path.name
+    return next((file for file in others if hub.find(name, file)), "config.json")

@@ -1,5 +1,7 @@
 """Where a model runs, in what precision and which of torch's modes, and how data gets there."""
 
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -15,6 +17,7 @@ from unghost._utils.errors import UnghostError
 from unghost.ops import matmul
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_PAUSING, _PAUSED = threading.Lock(), Counter[int]()
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -56,14 +59,23 @@ def plain_computation(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
+    """The last thread to leave restores train mode, or another's pass would update a BatchNorm."""
+    with _PAUSING:
+        training = [
+            module for module in model.modules() if module.training or id(module) in _PAUSED
+        ]
         for module in training:
             module.training = False
+        _PAUSED.update(map(id, training))
+    try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _PAUSING:
+            for module in training:
+                _PAUSED[id(module)] -= 1
+                if not _PAUSED[id(module)]:
+                    del _PAUSED[id(module)]
+                    module.training = True
 
 
 def fast_linear_layers(device: torch.device) -> AbstractContextManager[object]:

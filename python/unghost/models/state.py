@@ -16,6 +16,7 @@ from unghost._utils.errors import UnghostError
 # What these compute follows from their modules' state. Other code may depend on anything.
 _LIBRARIES = {"torch", "transformers", "diffusers", "timm", "open_clip", "peft", "accelerate"}
 _LIBRARIES |= {"builtins", "kernels"}  # transformers wraps its layers in the latter
+_LIBRARIES |= {"clip"}
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 # Torch's own tables, which are read apart, and notes that the libraries keep for themselves.
 _NOT_SETTINGS = frozenset(vars(nn.Module())) | {

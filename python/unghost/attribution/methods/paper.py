@@ -12,7 +12,6 @@ from unghost.attribution.methods import METHODS
 from unghost.attribution.methods.base import Method, in_chunks
 from unghost.attribution.methods.cam import cam
 from unghost.attribution.methods.chefercam import relevances
-from unghost.attribution.methods.gradcam import gradcam_of
 from unghost.attribution.methods.legrad import legrad
 from unghost.models.vit.trace import Trace
 
@@ -39,7 +38,7 @@ def _without_pooler_norm(compute: Compute, trace: Trace, queries: Tensor, layers
 
 
 def _gradcam_from_all_tokens(trace: Trace, queries: Tensor, layers: int) -> Tensor:
-    return gradcam_of(trace.layer_readout(-1), trace, queries, layers)
+    return trace.weighted_channels(queries, layers, trace.layer_readout(-1)).relu()
 
 
 def _legrad_less_the_empty_prompt(

@@ -4,41 +4,36 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
-from unghost.models.base import Capability, Footprint, Grid, ImageModel
+from unghost.models.adapters import is_adapter, is_plain_lora
+from unghost.models.base import (
+    Capability,
+    DenseFeatures,
+    Footprint,
+    Grid,
+    ImageModel,
+    UnreadableError,
+)
+from unghost.models.general.vision import Findings, RecordedVision
 from unghost.models.probing import Stamp
 from unghost.models.runtime import (
     evaluating,
     fast_linear_layers,
     plain_computation,
     require_finite,
-    upload,
 )
 from unghost.models.state import State, hash_of, require_loaded
-from unghost.models.vit.tower import ForwardPass, VisionTower
-from unghost.models.vit.trace import REGION_LAYERS, Trace
+from unghost.models.vision import LARGEST_FULL_PRECISION_ERROR, LibraryPass, PixelFormat, Vision
+from unghost.models.vit.described import DescribedVit
+from unghost.models.vit.tower import VisionTower
 
-MAX_PATCHES = 64 * 64
-_QUICK_GRID = (3, 3)
 _PROBE_TEXT = "a photo of a quick brown fox, and 2 lazy dogs in the snow. " * 8  # fills the window
-# Well above half precision's drift, well below what a misread architecture gives.
-_LARGEST_EMBEDDING_ERROR = {torch.float16: 0.03, torch.bfloat16: 0.1}
-_LARGEST_FULL_PRECISION_ERROR = 5e-3
-
-
-@dataclass(frozen=True)
-class PixelFormat:
-    mean: Sequence[float]
-    std: Sequence[float]
-    resample: Image.Resampling = Image.Resampling.BICUBIC
 
 
 @dataclass(frozen=True)
@@ -48,9 +43,12 @@ class Tokens:
 
 
 class DualEncoder(ImageModel):
-    """An image tower and a text tower that embed into one space."""
+    """An image tower and a text tower that embed into one space.
 
-    capabilities = frozenset({Capability.DENSE_FEATURES, Capability.ATTENTION_GRADIENTS})
+    The image tower is a `DescribedVit` if `tower` gives the library's embedding, and otherwise a
+    `RecordedVision`. `verify` decides which.
+    """
+
     takes_any_size = False  # whether `_embed_pixels` does, or only the trained one
     vision_parts: tuple[str, ...]  # the model's children that no text passes through
 
@@ -59,10 +57,11 @@ class DualEncoder(ImageModel):
         self.resample = pixel_format.resample
         self.may_use_half = False  # for the products of its forward pass, whatever the weights are
         self._verified: Stamp | None = None
+        self._findings: Findings | None = None  # of a tower that is not described
 
     @abstractmethod
     def tower(self) -> VisionTower:
-        """A view of the vision weights as they are now."""
+        """A view of the vision weights as they are now, or an `UnreadableError`."""
 
     @abstractmethod
     def tokenize(self, text: str) -> Tokens: ...
@@ -74,17 +73,52 @@ class DualEncoder(ImageModel):
     def _embed_pixels(self, pixels: Tensor) -> Tensor:
         """The library's own forward pass."""
 
+    def _trained_size(self) -> tuple[int, int]:
+        """The height and width of the library's input."""
+        rows, columns = (stem := self.tower().stem).trained_grid
+        return rows * stem.patch[0], columns * stem.patch[1]
+
+    @property
+    def vision(self) -> Vision:
+        if self._findings is None:
+            return DescribedVit(self._library(), self.tower())
+        return RecordedVision(self._library(), self._findings)
+
+    def _library(self) -> LibraryPass:
+        return LibraryPass(
+            self.name,
+            self.model,
+            self._embed_pixels,
+            self.pixel_format,
+            self._trained_size(),
+            self.dtype,
+            self.device,
+            lambda: self._stamp_of(self._towers()[1], list),
+        )
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        return (DescribedVit if self._findings is None else RecordedVision).capabilities
+
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
     @property
     def family(self) -> str:
-        return self.tower().head.family
+        return self._checked_vision().family
 
     @property
     def depth(self) -> int:
-        return len(self.tower().blocks)
+        return self.vision.depth
+
+    def _checked_vision(self) -> Vision:
+        """For what is asked before a plan, which is when a changed model is checked again."""
+        try:
+            return self.vision
+        except (AttributeError, UnreadableError):
+            self.verify()
+            return self.vision
 
     def embed_tokens(self, batch: Sequence[tuple[int, ...]]) -> Tensor:
         """Unit float32 embeddings, on the CPU."""
@@ -120,8 +154,8 @@ class DualEncoder(ImageModel):
 
     def _probe(self) -> list[Tensor]:
         with plain_computation(self.device), evaluating(self.model):
-            pixels = self._noise(self.input_size(_QUICK_GRID))
-            return [self._probe_text(), self.encoder(_QUICK_GRID, 0)(pixels).embedding()]
+            vision = self._checked_vision()
+            return [self._probe_text(), vision.embed(self._library().noise(vision.probe_size))]
 
     def _probe_text(self) -> Tensor:
         with plain_computation(self.device), evaluating(self.model):
@@ -131,15 +165,24 @@ class DualEncoder(ImageModel):
         """Changes with any weight, with the precision, and with how pixels are prepared."""
         form = self.pixel_format
         pixels = [*map(float, form.mean), *map(float, form.std), int(form.resample)]
-        return hash_of(self.model.parameters(), str(pixels))
+        statistics = [b for name, b in self.model.named_buffers() if ".running_" in name]
+        return hash_of([*self.model.parameters(), *statistics], str(pixels))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.tower().stem.kernel.dtype
+        """Of the first convolution, or else of a matrix: norms may be kept in float32."""
+        matrix = torch.float32
+        for weight in self.model.parameters():
+            if weight.ndim == 4 and weight.is_floating_point():
+                return weight.dtype
+            if weight.ndim == 2 and weight.dtype in (torch.float16, torch.bfloat16, torch.float64):
+                matrix = weight.dtype
+        return matrix
 
     def with_random_vision(self, seed: int) -> "DualEncoder":
         """A copy whose vision matrices are noise of the trained ones' spread: a control."""
         other = copy.copy(self)
+        other._findings = copy.copy(self._findings)
         generator = torch.Generator().manual_seed(seed)
         with plain_computation(self.device):
             text = {id(w): w for module in self._towers()[0] for w in module.parameters(False)}
@@ -151,53 +194,31 @@ class DualEncoder(ImageModel):
         return other
 
     def grid_for(self, size: tuple[int, int] | None) -> Grid:
-        stem = self.tower().stem
-        if size is None:
-            return stem.trained_grid
-        sides = zip(size, stem.patch, strict=True)
-        rows, columns = (max(1, round(Fraction(s, p))) for s, p in sides)  # s / p can overflow
-        if rows * columns > MAX_PATCHES:
-            raise UnghostError(
-                f"Size {size[0]} x {size[1]} makes {rows * columns:,} patches, and the limit is "
-                f"{MAX_PATCHES:,}: choose a smaller size."
-            )
-        return rows, columns
+        return self._checked_vision().grid_for(size)
 
     def input_size(self, grid: Grid) -> tuple[int, int]:
-        patch = self.tower().stem.patch
-        return grid[0] * patch[0], grid[1] * patch[1]
+        return self.vision.input_size(grid)
 
     def encoder(
         self, grid: Grid, layers: int, half: bool = False, paper: bool = False
-    ) -> Callable[[Tensor], Trace]:
+    ) -> Callable[[Tensor], DenseFeatures]:
         with plain_computation(self.device):
-            tower = self.tower()
-            precision = torch.float16 if half and self.may_use_half else self.dtype
-            forward = self._forward_pass(tower, grid, precision, paper)
-        keep = max(layers, REGION_LAYERS) + 1  # a block's input, and its output
-        return lambda pixels: Trace(tower, forward(pixels, keep), grid, precision)
+            return self.vision.encoder(grid, layers, half and self.may_use_half, paper)
 
     def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint:
-        tower = self.tower()
-        (hidden, width), heads = tower.blocks[-1].mlp.up.weight.shape, tower.blocks[-1].heads
-        tokens = len(tower.stem.prefix) + grid[0] * grid[1]
-        forward = 4 * tokens * (2 * hidden + (layers + 8) * width)
-        if needs is Capability.DENSE_FEATURES:
-            return Footprint(forward, method=4 * tokens * (2 * hidden + 3 * width), prompt=0)
-        method = 4 * tokens * (layers + 1) * (hidden + 4 * width + heads * tokens)
-        return Footprint(forward, method, prompt=4 * 2 * (hidden + width))
+        return self.vision.footprint(grid, layers, needs)
 
     def embed_images(self, images: Sequence[Image.Image]) -> Tensor:
         """The model's own unit embeddings, at its trained size: float32 on the CPU."""
-        size = self.input_size(grid := self.grid_for(None))
+        size = self.input_size(self.grid_for(None))
         with plain_computation(self.device):
-            pixels = upload([self.preprocess(image, size) for image in images], self.device)
-            embeddings = self.encoder(grid, 0)(pixels).embedding().float().cpu()
+            pixels = self._library().upload([self.preprocess(image, size) for image in images])
+            embeddings = self.vision.embed(pixels).float().cpu()
         require_finite(embeddings, f"The vision tower of {self.name}")
         return embeddings
 
     def verify(self, *, stock: bool = False) -> None:
-        """Refuse a model that our tower would misread, rather than explain another model.
+        """Choose how to read the vision tower. Refuse it rather than explain another model.
 
         A `stock` model is the library's own. Any other may have a hook that acts only on many
         patches, as token pruning does, and so it is compared at its trained size.
@@ -208,16 +229,29 @@ class DualEncoder(ImageModel):
                 f"{self.name} is spread over {' and '.join(sorted(devices))}: load it on one "
                 "device, without device_map."
             )
+        findings = None if self._is_described(stock) else Findings()
+        if findings is not None:
+            try:
+                RecordedVision(self._library(), findings).verify()
+            except UnreadableError as error:
+                raise UnghostError(
+                    f"The vision tower of {self.name} is not supported ({error}): load the model "
+                    "as its library makes it, uncompiled and unquantised."
+                ) from error
+        self._findings, self._verified = findings, self._vision_stamp()
+
+    def _is_described(self, stock: bool) -> bool:
+        if not all(map(is_plain_lora, filter(is_adapter, self._towers()[1]))):
+            return False
         with plain_computation(self.device), evaluating(self.model):
             try:
                 tower = self.tower()
-            except AttributeError as error:
-                raise self._unsupported(f"{error}") from error
+            except (AttributeError, UnreadableError):
+                return False
+            vit = DescribedVit(self._library(), tower)
             # A few patches go through every layer as well, in a tenth of the time.
-            quick = [self.input_size(_QUICK_GRID)] if stock and self.takes_any_size else []
-            if not any(self._agrees(tower, size) for size in (*quick, self._trained_size())):
-                raise self._unsupported("its own forward pass gives another image embedding")
-        self._verified = self._vision_stamp()
+            quick = [vit.probe_size] if stock and self.takes_any_size else []
+            return any(map(vit.agrees, (*quick, self._trained_size())))
 
     def verify_again(self) -> None:
         """If its layers may have changed since. Other weights are no matter: they are borrowed."""
@@ -231,38 +265,10 @@ class DualEncoder(ImageModel):
 
     def allow_half(self) -> None:
         """Unless float16 moves this model's embedding, as it does where activations overflow."""
+        if self._findings is not None:
+            return  # the library's own pass runs as it is
         grid, self.may_use_half = self.grid_for(None), True
         with plain_computation(self.device):
-            pixels = self._noise(self.input_size(grid))
+            pixels = self._library().noise(self.input_size(grid))
             full, half = (self.encoder(grid, 0, h)(pixels).embedding() for h in (False, True))
-            self.may_use_half = bool((full - half).norm() <= _LARGEST_FULL_PRECISION_ERROR)
-
-    def _noise(self, size: tuple[int, int]) -> Tensor:
-        return upload(
-            [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)], self.device
-        )
-
-    def _agrees(self, tower: VisionTower, size: tuple[int, int]) -> bool:
-        grid = (size[0] // tower.stem.patch[0], size[1] // tower.stem.patch[1])
-        pixels, forward = self._noise(size), self._forward_pass(tower, grid, self.dtype)
-        ours = Trace(tower, forward(pixels, 1), grid, self.dtype).embedding()
-        require_finite(ours, f"The vision tower of {self.name}")
-        standard = forward.standardise(pixels).permute(0, 3, 1, 2)
-        theirs = F.normalize(self._embed_pixels(standard).to(ours), dim=-1)
-        allowed = _LARGEST_EMBEDDING_ERROR.get(self.dtype, _LARGEST_FULL_PRECISION_ERROR)
-        return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
-
-    def _forward_pass(
-        self, tower: VisionTower, grid: Grid, precision: torch.dtype, antialias: bool = False
-    ) -> ForwardPass:
-        form = self.pixel_format
-        return ForwardPass(tower, grid, precision, form.mean, form.std, antialias)
-
-    def _trained_size(self) -> tuple[int, int]:
-        return self.input_size(self.tower().stem.trained_grid)
-
-    def _unsupported(self, reason: str) -> UnghostError:
-        return UnghostError(
-            f"The vision tower of {self.name} is not supported ({reason}): use a plain CLIP or "
-            "SigLIP ViT, without hooks or adapters that change its output."
-        )
+            self.may_use_half = bool((full - half).norm() <= LARGEST_FULL_PRECISION_ERROR)

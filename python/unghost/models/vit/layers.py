@@ -7,12 +7,15 @@ computes in the dtype of its input.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unghost._utils.errors import UnghostError
+from unghost.models.adapters import is_plain_lora, lora_update
+from unghost.models.base import UnreadableError
 from unghost.ops.gelu import tanh_gelu_
 from unghost.ops.matmul import linear
 
@@ -32,37 +35,37 @@ class Affine:
         """The weight and bias in `x`'s dtype. They are cast once."""
         if x.dtype not in self._casts:
             bias = None if self.bias is None else self.bias.to(x.dtype)
-            self._casts[x.dtype] = self.weight.to(x.dtype), bias
+            self._casts[x.dtype] = self._weight().to(x.dtype), bias
         return self._casts[x.dtype]
 
-
-def _require_no_adapter(module: nn.Module) -> None:
-    if type(module).__module__.startswith("peft."):
-        raise UnghostError(
-            "The vision tower has peft's adapter layers, which are not supported even when merged "
-            "or off: pass the model that merge_and_unload() returns, or unload() for the base."
-        )
+    def _weight(self) -> Tensor:
+        return self.weight
 
 
 @dataclass(frozen=True)
 class Linear(Affine):
     gain: Affine | None = None  # LayerScale
+    update: Callable[[], Tensor] | None = None  # a LoRA's, which is worked out on first use
 
     @classmethod
-    def of(cls, module: nn.Module, gain: Tensor | None = None) -> "Linear":
-        _require_no_adapter(module)
+    def of(cls, module: Any, gain: Tensor | None = None) -> "Linear":
+        update = None
+        if is_plain_lora(module):
+            update, module = partial(lora_update, module), module.base_layer
         if not isinstance(module, nn.Linear) or not module.weight.is_floating_point():
-            kind = f"{type(module).__module__}.{type(module).__name__}"
-            raise UnghostError(
-                f"The vision tower has a quantised or custom layer, {kind}, which is not "
-                "supported: load the model unquantised, with plain linear layers."
-            )
-        return cls(module.weight, module.bias, None if gain is None else Affine(gain))
+            raise UnreadableError(f"it has a {type(module).__name__} for a linear layer")
+        return cls(module.weight, module.bias, None if gain is None else Affine(gain), update)
 
     def split(self, parts: int) -> list["Linear"]:
         """The projections that a fused one, such as QKV, holds."""
         biases = [None] * parts if self.bias is None else self.bias.chunk(parts)
-        return [Linear(w, b) for w, b in zip(self.weight.chunk(parts), biases, strict=True)]
+        return [
+            Linear(weight, bias, None, self.update and partial(_part, self.update, parts, i))
+            for i, (weight, bias) in enumerate(zip(self.weight.chunk(parts), biases, strict=True))
+        ]
+
+    def _weight(self) -> Tensor:
+        return self.weight if self.update is None else self.weight + self.update()
 
     def __call__(self, x: Tensor) -> Tensor:
         y = linear(x, *self.like(x))
@@ -78,18 +81,18 @@ class Linear(Affine):
         return weight if self.gain is None else weight * self.gain.like(x)[0][:, None]
 
 
+def _part(whole: Callable[[], Tensor], parts: int, index: int) -> Tensor:
+    return whole().chunk(parts)[index]
+
+
 @dataclass(frozen=True)
 class Norm(Affine):
     eps: float = 1e-5
 
     @classmethod
     def of(cls, module: nn.Module) -> "Norm":
-        _require_no_adapter(module)
         if not isinstance(module, nn.LayerNorm) or module.weight is None:
-            raise UnghostError(
-                f"The vision tower normalises with {type(module).__name__}: "
-                "only LayerNorm is supported."
-            )
+            raise UnreadableError(f"it normalises with {type(module).__name__}")
         return cls(module.weight, module.bias, module.eps)
 
     def __call__(self, x: Tensor) -> Tensor:

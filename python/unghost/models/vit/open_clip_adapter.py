@@ -1,8 +1,9 @@
-"""CLIP and SigLIP from open_clip."""
+"""Any model of open_clip, and the descriptions of its plain ViTs."""
 
 import difflib
 import json
 from collections.abc import Sequence
+from math import isqrt
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError, import_extra
 from unghost.models import hub
-from unghost.models.vit.encoder import DualEncoder, PixelFormat, Tokens
+from unghost.models.base import UnreadableError
+from unghost.models.vision import PixelFormat
+from unghost.models.vit.encoder import DualEncoder, Tokens
 from unghost.models.vit.heads import AttentionPoolHead, ClassTokenHead, Head
 from unghost.models.vit.layers import Block, Linear, Norm, ResidualMlp
 from unghost.models.vit.tower import Stem, VisionTower
@@ -84,9 +87,8 @@ def wrap(model: Any, tokenizer: Any) -> "OpenClipEncoder":
     kinds = (*type(model).__mro__, *type(model.visual).__mro__)
     if not any(kind.__module__.startswith("open_clip") for kind in kinds):
         raise UnghostError(
-            f"This {type(model).__name__} is not open_clip's, and OpenAI's clip package is not "
-            "supported: for its weights, use from_pretrained('open_clip:ViT-B-16/openai') or the "
-            "like."
+            f"This {type(model).__name__} is from neither open_clip nor OpenAI's clip, so its "
+            "preprocessing is unknown: load its weights with one of those."
         )
     if not hasattr(tokenizer, "context_length"):
         raise UnghostError(
@@ -116,7 +118,7 @@ class OpenClipEncoder(DualEncoder):
         return read_tower(self.model.visual)
 
     def tokenize(self, text: str) -> Tokens:
-        window = self.model.context_length
+        window = getattr(self.model, "context_length", None) or self._tokenizer.context_length
         ids = self._tokenizer([text], context_length=window)[0].tolist()
         longer = self._tokenizer([text], context_length=window + 1)[0].tolist()
         if longer[:window] == ids:
@@ -132,33 +134,26 @@ class OpenClipEncoder(DualEncoder):
         return self.model.encode_image(pixels)
 
     def _trained_size(self) -> tuple[int, int]:
-        return tuple(self.model.visual.image_size)
+        size = self.model.visual.image_size
+        return (size, size) if isinstance(size, int) else tuple(size)
 
 
 def read_tower(visual: Any) -> VisionTower:
     trunk = getattr(visual, "trunk", visual)
     if type(trunk).__name__ != "VisionTransformer":
-        raise _unsupported(f"a {type(trunk).__name__}")
+        raise UnreadableError(f"it is a {type(trunk).__name__}")
     return _native_tower(visual) if trunk is visual else _timm_tower(trunk, visual.head)
 
 
-def _unsupported(what: str) -> UnghostError:
-    return UnghostError(
-        f"This open_clip vision tower is {what}. Supported: ViTs with a class token (CLIP) "
-        "or with SigLIP's attention pooler."
-    )
-
-
 def _native_tower(visual: Any) -> VisionTower:
-    if visual.attn_pool is not None:
-        raise _unsupported("pooled by CoCa's attention")
-    if visual.pool_type != "tok":
-        raise _unsupported(f"pooled by {visual.pool_type!r}")
+    """Or that of OpenAI's clip, which has none of the options."""
+    if getattr(visual, "attn_pool", None) or getattr(visual, "pool_type", "tok") != "tok":
+        raise UnreadableError("it is not pooled by its class token")
     positions = visual.positional_embedding
     stem = Stem(
         visual.conv1.weight,
         visual.conv1.bias,
-        positions[1:].unflatten(0, visual.grid_size),
+        positions[1:].unflatten(0, getattr(visual, "grid_size", (isqrt(len(positions) - 1), -1))),
         visual.class_embedding + positions[:1],
         _optional_norm(visual.ln_pre),
     )
@@ -170,8 +165,8 @@ def _native_tower(visual: Any) -> VisionTower:
 def _native_block(block: Any) -> Block:
     attention, mlp = block.attn, block.mlp
     query, key, value = Linear(attention.in_proj_weight, attention.in_proj_bias).split(3)
-    out = Linear.of(attention.out_proj, _gain(block.ls_1))
-    down = Linear.of(mlp.c_proj, _gain(block.ls_2))
+    out = Linear.of(attention.out_proj, _gain(getattr(block, "ls_1", None)))
+    down = Linear.of(mlp.c_proj, _gain(getattr(block, "ls_2", None)))
     residual_mlp = ResidualMlp(Norm.of(block.ln_2), Linear.of(mlp.c_fc), mlp.gelu, down)
     return Block(Norm.of(block.ln_1), query, key, value, out, attention.num_heads, residual_mlp)
 
@@ -182,6 +177,8 @@ def _timm_tower(trunk: Any, outer_head: nn.Sequential) -> VisionTower:
 
 
 def _timm_stem(trunk: Any) -> Stem:
+    if trunk.pos_embed is None:
+        raise UnreadableError("it has no table of positions")
     positions = trunk.pos_embed[0]
     extra = [token[0] for token in (trunk.cls_token, trunk.reg_token) if token is not None]
     prefix = torch.cat([positions[:0], *extra])
@@ -206,7 +203,7 @@ def _timm_mlp(norm: nn.Module, mlp: Any, gain: Tensor | None = None) -> Residual
 
 def _timm_head(trunk: Any, outer_head: nn.Sequential) -> Head:
     if trunk.global_pool not in ("token", "map"):
-        raise _unsupported(f"pooled by {trunk.global_pool!r}")
+        raise UnreadableError(f"it is pooled by {trunk.global_pool!r}")
     layers = [m for m in (trunk.head, *outer_head) if not isinstance(m, nn.Identity | nn.Dropout)]
     projections = tuple(Linear.of(layer) for layer in layers)
     if trunk.global_pool == "token":
@@ -233,4 +230,4 @@ def _optional_norm(module: nn.Module) -> Norm | None:
 
 
 def _gain(layer_scale: Any) -> Tensor | None:
-    return None if isinstance(layer_scale, nn.Identity) else layer_scale.gamma
+    return None if isinstance(layer_scale, nn.Identity | None) else layer_scale.gamma

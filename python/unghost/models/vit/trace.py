@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unghost.models.base import DenseFeatures, Grid, memoised
+from unghost.models.base import DifferentiableFeatures, Grid, memoised
 from unghost.models.vit.heads import Readout
 from unghost.models.vit.layers import LinearisedBlock
 from unghost.models.vit.tower import VisionTower, working_dtype
@@ -18,7 +18,7 @@ _CHUNK_ELEMENTS = {"cpu": 2**22}
 _ACCELERATOR_CHUNK_ELEMENTS = 2**26
 
 
-class Trace(DenseFeatures):
+class Trace(DifferentiableFeatures):
     """The tokens of a batch of views. Layers count back from the end: -1 is the last block.
 
     Each state is [views, tokens, width]. Gradients are taken in float32, and dense features in the
@@ -89,6 +89,20 @@ class Trace(DenseFeatures):
             if layer > -layers:
                 grad = block.input_gradient(inner)
                 rows = grad.shape[2]
+
+    def weighted_channels(
+        self, queries: Tensor, layers: int, readout: Readout | None = None
+    ) -> Tensor:
+        readout, tokens, maps = readout or self.readout(), self.tokens(-layers), []
+        _, count, width = tokens.shape
+        for chunk in self.chunks(queries):
+            grad = readout.token_gradient(chunk).expand(-1, -1, readout.rows, -1)
+            for layer in range(-1, -layers, -1):
+                block = self.block(layer, grad.shape[2])
+                grad = block.input_gradient(block.gradient(grad))
+            weights = grad.sum(2) / count  # rows that were cut have zero gradient
+            maps.append(weights @ tokens.mT / width)
+        return self.on_grid(torch.cat(maps, 1))
 
     def chunks(self, queries: Tensor, rows: int | None = None) -> Sequence[Tensor]:
         """Queries in groups small enough to take through a block's `rows`, or all, together."""

@@ -1,6 +1,8 @@
-"""CLIP and SigLIP from transformers."""
+"""Any dual encoder of transformers, and the descriptions of CLIP and SigLIP."""
 
 from collections.abc import Sequence
+from inspect import signature
+from itertools import groupby
 from math import isqrt
 from typing import Any
 
@@ -10,22 +12,26 @@ from torch import Tensor, nn
 
 from unghost._utils.errors import UnghostError
 from unghost.models import hub
-from unghost.models.checkpoints import load_checkpoint, load_tokenizer
-from unghost.models.vit.encoder import DualEncoder, PixelFormat, Tokens
+from unghost.models.base import UnreadableError
+from unghost.models.checkpoints import load_checkpoint, load_tokenizer, quiet_transformers
+from unghost.models.vision import PixelFormat
+from unghost.models.vit.encoder import DualEncoder, Tokens
 from unghost.models.vit.heads import AttentionPoolHead, ClassTokenHead, Head
 from unghost.models.vit.layers import Block, Linear, Norm, ResidualMlp
 from unghost.models.vit.tower import Stem, VisionTower
 
+_DESCRIBED = ("clip", "siglip")
 _ADVICE = {
-    "siglip2": "NaFlex checkpoints are not: use a fixed-resolution one, such as "
-    "google/siglip2-base-patch16-224",
     "llava": "for LLaVA-1.5's vision tower, use openai/clip-vit-large-patch14-336",
     "clip_vision_model": "this is the vision tower alone, so load the whole CLIPModel",
     "siglip_vision_model": "this is the vision tower alone, so load the whole SiglipModel",
 }
 
 
-def load(name: str, dtype: torch.dtype, allow_pickle: bool) -> "TransformersEncoder":
+def load(
+    name: str, dtype: torch.dtype, allow_pickle: bool, processor: str | None = None
+) -> "TransformersEncoder":
+    """`processor` is where that is, if not with the model."""
     import transformers
 
     config = hub.read_json(name, "config.json")
@@ -37,9 +43,15 @@ def load(name: str, dtype: torch.dtype, allow_pickle: bool) -> "TransformersEnco
         allow_pickle,
         remedy="save the whole model, with both towers",
     )
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(processor := processor or name)
+    if config["model_type"] not in _DESCRIBED:
+        with hub.explained(processor, "the image processor of "), quiet_transformers():
+            images = transformers.AutoImageProcessor.from_pretrained(
+                processor, trust_remote_code=False
+            )
+        return OtherEncoder(model, tokenizer, images, name)
     # Read as plain JSON: some of transformers' image processors need torchvision.
-    image_config = hub.read_json(name, "preprocessor_config.json", "processor_config.json")
+    image_config = hub.read_json(processor, "preprocessor_config.json", "processor_config.json")
     image_config = image_config.get("image_processor", image_config)
     return TransformersEncoder(model, tokenizer, image_config, name)
 
@@ -54,16 +66,25 @@ def wrap(model: Any, processor: Any) -> "TransformersEncoder":
         )
     if not hasattr(model, "text_model"):
         raise UnghostError(f"{type(model).__name__} has no text tower: load it with AutoModel.")
+    if model.config.model_type not in _DESCRIBED:
+        return OtherEncoder(model, processor.tokenizer, processor.image_processor, name)
     return TransformersEncoder(
         model, processor.tokenizer, processor.image_processor.to_dict(), name
     )
 
 
 def _require_supported(name: str, model_type: str | None) -> None:
-    if model_type not in ("clip", "siglip"):
-        advice = _ADVICE.get(model_type or "", "choose one of those")
+    if model_type in _DESCRIBED:
+        return
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    kind = getattr(transformers, str(MODEL_MAPPING_NAMES.get(model_type or "")), None)
+    if not (hasattr(kind, "get_image_features") and hasattr(kind, "get_text_features")):
+        advice = _ADVICE.get(model_type or "", "choose one that does, such as CLIP or SigLIP")
         raise UnghostError(
-            f"{name} is of type {model_type!r}. CLIP, SigLIP and SigLIP 2 are supported; {advice}."
+            f"{name} is of type {model_type!r}, which does not embed images and texts in one "
+            f"space: {advice}."
         )
 
 
@@ -78,8 +99,9 @@ class TransformersEncoder(DualEncoder):
             raise UnghostError(f"{name} has no tokenizer files: save its processor beside it.")
         self._tokenizer = tokenizer
         self.revision = getattr(model.config, "_commit_hash", None)
-        self._siglip = model.config.model_type == "siglip"
-        self._window = model.config.text_config.max_position_embeddings
+        self._siglip = model.config.model_type in ("siglip", "siglip2")
+        self._pads_left = model.config.model_type == "siglip2" and tokenizer.padding_side == "left"
+        self._window: int = model.config.text_config.max_position_embeddings
 
     def tower(self) -> VisionTower:
         vision = self.model.vision_model
@@ -123,7 +145,8 @@ class TransformersEncoder(DualEncoder):
         # length and no mask. CLIP is causal: nothing after the end token reaches the result.
         length = self._window if self._siglip else max(map(len, batch))
         padding = self._tokenizer.pad_token_id if self._siglip else 0
-        padded = [[*ids, *[padding] * (length - len(ids))] for ids in batch]
+        pads = (((padding,) * (length - len(ids)), tuple(ids)) for ids in batch)
+        padded = [pad + ids if self._pads_left else ids + pad for pad, ids in pads]
         ids = torch.tensor(padded, device=self.device)
         return self.model.get_text_features(input_ids=ids, return_dict=True).pooler_output
 
@@ -134,7 +157,83 @@ class TransformersEncoder(DualEncoder):
         return features.pooler_output
 
     def _padding(self) -> str:
-        return str(self._tokenizer.pad_token_id)
+        return str(self._tokenizer.pad_token_id) + " on the left" * self._pads_left
+
+    def _trained_size(self) -> tuple[int, int]:
+        side = self.model.config.vision_config.image_size
+        return side, side
+
+
+class OtherEncoder(TransformersEncoder):
+    """Any other model with `get_image_features` and `get_text_features`."""
+
+    def __init__(self, model: Any, tokenizer: Any, images: Any, name: str) -> None:
+        if not (hasattr(model, "vision_model") and hasattr(model.config, "text_config")):
+            raise UnghostError(f"{name} has no vision_model and text_config: choose another model.")
+        self._takes = set(signature(model.get_image_features).parameters)
+        self._is_naflex = "spatial_shapes" in self._takes
+        if self._is_naflex:
+            side = isqrt(images.max_num_patches) * images.patch_size
+            form, self._size = images.to_dict(), (side, side)
+        else:
+            form, self._size = _measured(images, name)
+        super().__init__(model, tokenizer, form, name)
+        # RoBERTa's positions begin after its padding token's.
+        is_roberta = "roberta" in type(model.text_model).__name__.lower() or hasattr(
+            model.text_model, "roberta"
+        )
+        self._window = min(self._window - 2 * is_roberta, tokenizer.model_max_length)
+
+    def tower(self) -> VisionTower:
+        raise UnreadableError("it is neither CLIP nor SigLIP")
+
+    def _embed_tokens(self, batch: Sequence[tuple[int, ...]]) -> Tensor:
+        if self._siglip:
+            return super()._embed_tokens(batch)
+        # Texts of one length go together, since what padding does depends on the model.
+        order, parts = sorted(range(len(batch)), key=lambda i: len(batch[i])), []
+        for _, alike in groupby((batch[i] for i in order), len):
+            ids = torch.tensor(list(alike), device=self.device)
+            mask = torch.ones_like(ids)
+            parts.append(_pooled(self.model.get_text_features(input_ids=ids, attention_mask=mask)))
+        return torch.cat(parts)[torch.tensor(order).argsort()]
+
+    def _embed_pixels(self, pixels: Tensor) -> Tensor:
+        more: dict[str, Any] = {}
+        if self._is_naflex:  # all views of a job have one grid, so none is padded
+            side = self.model.config.vision_config.patch_size
+            patches = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+            grids = torch.tensor([patches.shape[1:3]] * len(pixels), device=pixels.device)
+            pixels = patches.flatten(3).flatten(1, 2)
+            mask = torch.ones(pixels.shape[:2], dtype=torch.int32, device=pixels.device)
+            more = {"spatial_shapes": grids, "pixel_attention_mask": mask}
+        elif "interpolate_pos_encoding" in self._takes and pixels.shape[2:] != self._size:
+            more = {"interpolate_pos_encoding": True}
+        return _pooled(self.model.get_image_features(pixel_values=pixels, **more))
+
+    def _trained_size(self) -> tuple[int, int]:
+        return self._size
+
+
+def _pooled(features: Any) -> Tensor:
+    return features if isinstance(features, Tensor) else features.pooler_output
+
+
+def _measured(images: Any, name: str) -> tuple[dict[str, Any], tuple[int, int]]:
+    """What an image processor makes of black and of white, whatever its options are called."""
+    flat = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")]
+    pixels = images(images=flat, return_tensors="pt")["pixel_values"].double()
+    if pixels.ndim != 4:
+        raise UnghostError(f"{name} does not take an image whole: choose another model.")
+    height, width = pixels.shape[2:]
+    black, white = pixels[:, :, height // 2, width // 2]
+    # Rounded, so that the model's fingerprint is the same on any machine.
+    mean, std = ((part / (white - black)).round(decimals=5).tolist() for part in (-black, 1))
+    form = {"image_mean": mean, "image_std": std}
+    return form | {"resample": getattr(images, "resample", Image.Resampling.BICUBIC)}, (
+        height,
+        width,
+    )
 
 
 def _pixel_format(name: str, config: dict[str, Any]) -> PixelFormat:

@@ -1,0 +1,1 @@
+"""Any vision tower, read from its library's own forward pass."""
