@@ -32,8 +32,9 @@ def _settled(model):
             if name.endswith(_BRANCHES) and name != "visual.bn3.weight":  # which is the stem's
                 weight.mul_(0.1)
         for conv in model.modules():
-            if getattr(conv, "kernel_size", None) == (7, 7):  # as wide as the whole grid
-                own = slice(3, 3 + conv.stride[0])
+            if isinstance(conv, torch.nn.Conv2d) and conv.groups > 1:  # as wide as the whole grid
+                middle = conv.kernel_size[0] // 2
+                own = slice(middle, middle + conv.stride[0])
                 conv.weight.mul_(0.1)[..., own, own] = conv.stride[0] ** -2
     return model
 
