@@ -371,6 +371,19 @@ def test_a_reload_keeps_the_photo_for_this_tab_alone(page, server, photo):
     assert page.evaluate(STORED) == []
 
 
+def test_a_browser_that_stores_nothing(blank, server, photo):
+    with blank.context.new_page() as page:
+        page.add_init_script("""
+            const deny = () => { throw new Error("denied"); };
+            Object.defineProperty(window, "sessionStorage", {get: deny});
+            caches.open = async () => deny();
+        """)
+        page.goto(server.url)
+        upload(page, photo)
+        expect(page.get_by_role("alert")).to_contain_text("a reload will lose it")
+        expect(page.locator(".ug-panel")).to_have_count(12)
+
+
 def test_it_shows_its_work_and_outlives_the_server(blank, explainer, photo, monkeypatch):
     page, status = blank, blank.get_by_role("status")
     go_on, plan = threading.Event(), explainer.plan

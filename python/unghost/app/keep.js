@@ -7,8 +7,17 @@ const SHELF = "unghost-photos";
 const DAY = 24 * 60 * 60 * 1000;
 let release = async () => {};
 
-export const recall = (name) => JSON.parse(sessionStorage.getItem(`unghost-${name}`));
-export const remember = (name, value) => sessionStorage.setItem(`unghost-${name}`, JSON.stringify(value));
+// A browser may deny the page all storage. It then works on, and says so of the photo.
+function quietly(use) {
+  try {
+    return use();
+  } catch {
+    return null;
+  }
+}
+
+export const recall = (name) => quietly(() => JSON.parse(sessionStorage.getItem(`unghost-${name}`)));
+export const remember = (name, value) => quietly(() => sessionStorage.setItem(`unghost-${name}`, JSON.stringify(value)));
 
 const random = (bytes) => [...crypto.getRandomValues(new Uint8Array(bytes))];
 
@@ -51,15 +60,18 @@ export async function keepPhoto(file) {
   if (!file) return;
   const kept = { name: file.name, place, secret: random(32), iv: random(12) };
   await shelf.put(place, new Response(await cipher("encrypt", kept, file.content)));
-  remember("photo", kept);
+  sessionStorage.setItem("unghost-photo", JSON.stringify(kept));
 }
 
 export async function keptPhoto() {
   const kept = recall("photo");
-  await hold(kept?.place);
+  if (!kept) {
+    caches.open(SHELF).then(tidy, () => {});
+    return null;
+  }
+  await hold(kept.place);
   const shelf = await caches.open(SHELF);
   await tidy(shelf);
-  if (!kept) return null;
   const stored = await shelf.match(kept.place);
   if (!stored) {
     remember("photo", null);

@@ -223,6 +223,7 @@ async function enlarge(clicked, asked) {
 // The photo
 
 let turn = Promise.resolve();
+const forgetQuestions = () => tabs.forEach((tab) => remember(`asked-${tab.name}`, null));
 
 // In the order of choosing. A file that is refused leaves the last photo in place.
 function choose(read, { isNew = true } = {}) {
@@ -231,7 +232,7 @@ function choose(read, { isNew = true } = {}) {
     const file = await read();
     const { ticket, card } = await send(file);
     if (isNew) {
-      for (const tab of tabs) remember(`asked-${tab.name}`, null);
+      forgetQuestions();
       await keepPhoto(file).catch((error) => {
         say($("#upload-problem"), `The browser could not store the photo, so a reload will lose it: ${error.message}`);
       });
@@ -313,4 +314,7 @@ applyFields();
 for (const settings of all(".ug-settings")) settings.open = isWide();
 showTab(recall("tab"));
 await choose(keptPhoto, { isNew: false });
-if (!photo) choose(() => null, { isNew: false });
+if (!photo) {
+  forgetQuestions(); // they were of the photo that is lost
+  choose(() => null, { isNew: false });
+}
