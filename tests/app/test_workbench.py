@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from support import other_models
 from support.tiny_diffusion import BUILDERS
 from support.verdicts import VERDICTS, impose_verdicts
 from unghost import OSP, Explainer, UnghostError
@@ -142,6 +143,20 @@ def test_stable_diffusion(tmp_path, monkeypatch):
     html = markup.findings(photo, findings)
     assert html.count("<img") == 2
     assert "presence" not in html.lower()
+
+
+@pytest.mark.parametrize("kind", ["resnet", "naflex"])
+def test_a_model_with_only_some_methods(kind):
+    explainer = Explainer.from_model(*other_models.BUILDERS[kind]())
+    bench, image = Workbench(explainer), picture(0)
+    offered = re.findall(r'id="explain-method-(\w+)"', markup.page(bench, "", ["explain"], ""))
+    assert offered == ["densecam", "gradcam"]
+    photo = bench.open(image)
+    findings = explained(bench, photo, Controls(("cat",), tuple(offered), "raw"))
+    for method, (_, result) in zip(offered, findings.pairs, strict=True):
+        expected = explainer.explain(image, "cat", method=method, scale="raw")
+        assert_close(result.grids, expected.grids)
+    assert markup.findings(photo, findings).count("<img") == 4
 
 
 def test_every_choice_is_explained():
