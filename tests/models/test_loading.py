@@ -190,12 +190,14 @@ def test_a_hook_that_acts_only_on_many_patches_is_seen():
         return arguments[0][:, :10], *arguments[1:]
 
     model, processor = tiny_models.transformers_clip()
-    model.vision_model.encoder.layers[0].register_forward_pre_hook(keep_ten_tokens)
+    hook = model.vision_model.encoder.layers[0].register_forward_pre_hook(keep_ten_tokens)
     explainer = Explainer.from_model(model, processor)
     expected = model.get_image_features(tiny_models.pixels(explainer, photo(), (32, 32))[None])
     unit = torch.nn.functional.normalize(expected.pooler_output)
     torch.testing.assert_close(explainer.adapter.embed_images([photo()]), unit)
     assert explainer.explain(photo(), "cat", tiles=1).grids.shape == (1, 4, 4)
+    hook.remove()
+    assert explainer.explain(photo(), "cat", method="legrad").grids.shape == (1, 4, 4)
 
 
 def test_wrong_things_given_to_from_model(tiny):

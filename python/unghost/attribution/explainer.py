@@ -212,6 +212,8 @@ class Explainer:
     def _require_method(self, method: str, paper: bool = False) -> None:
         if (needs := METHODS[method].needs) is Capability.FEATURE_GRADIENTS and paper:
             method, needs = f"The paper's {method}", Capability.ATTENTION_GRADIENTS
+        if not self.can(needs) and self.can(Capability.DENSE_FEATURES):
+            self.dual_encoder().verify_again()  # it may have become a plain ViT again
         if not self.can(needs):
             kind = "Stable Diffusion" if needs is Capability.KEY_PROJECTION else "CLIP and SigLIP"
             kind = f"the plain ViTs of {kind}" if needs is Capability.ATTENTION_GRADIENTS else kind
