@@ -43,6 +43,7 @@ def load_encoder(
 
 
 def _read(name: str, dtype: torch.dtype, allow_pickle: bool, processor: str = "") -> DualEncoder:
+    """`processor` is set for an adapter's base model, and says where that is."""
     if name.startswith("open_clip:"):
         return open_clip_adapter.load_tagged(name.partition(":")[2], dtype, allow_pickle)
     if name.startswith(("hf-hub:", "local-dir:")):
@@ -52,10 +53,10 @@ def _read(name: str, dtype: torch.dtype, allow_pickle: bool, processor: str = ""
         return open_clip_adapter.load(name, dtype, allow_pickle)
     if layout == adapters.CONFIG_FILE and not processor:
         base = adapters.base_model(name)
-        has_own = hub.find_optional(name, "tokenizer_config.json") and any(
+        has_processor = hub.find_optional(name, "tokenizer_config.json") and any(
             hub.find_optional(name, f"{kind}processor_config.json") for kind in ("pre", "")
         )
-        encoder = _read(base, dtype, allow_pickle, name if has_own else base)
+        encoder = _read(base, dtype, allow_pickle, name if has_processor else base)
         encoder.model = adapters.merged(encoder.model, name, allow_pickle)
     elif layout == sentence.MODULES_FILE:
         encoder = transformers_adapter.load(
@@ -102,6 +103,7 @@ def _layout(name: str) -> str:
         raise
     if path is not None and "model_type" in hub.read_json(str(path.parent), path.name):
         # Further modules of sentence-transformers may follow a model that is at the root.
-        is_local = (path.parent / sentence.MODULES_FILE).is_file() and os.path.isdir(name)
-        return sentence.MODULES_FILE if is_local else path.name
+        return (
+            sentence.MODULES_FILE if hub.find_optional(name, sentence.MODULES_FILE) else path.name
+        )
     return next((file for file in others if hub.find(name, file)), "config.json")

@@ -16,7 +16,7 @@ _PROCESSOR_FILES = (
 
 
 def folder(name: str, allow_pickle: bool) -> str:
-    """The local folder of the first module."""
+    """Where the first module is."""
     path = hub.find(name, MODULES_FILE)
     modules = path and parse_json(read_text(path), str(path))
     if not (isinstance(modules, list) and modules and all(isinstance(m, dict) for m in modules)):
@@ -25,7 +25,9 @@ def folder(name: str, allow_pickle: bool) -> str:
     part = str(modules[0].get("path") or "")
     if part != PurePosixPath(part).name or part == ".." or "\\" in part:
         raise UnghostError(f"The {MODULES_FILE} of {name} points outside it: save the model again.")
-    also = [str(PurePosixPath(part, file)) for file in _PROCESSOR_FILES]
+    if not part:
+        return name
+    also = [f"{part}/{file}" for file in _PROCESSOR_FILES]
     root = hub.download_weights(name, hub.TRANSFORMERS_WEIGHTS, allow_pickle, part, also)
     return str(Path(root, part))
 

@@ -1,1 +1,1 @@
-"""CLIP and SigLIP: vision transformers, described over the weights that their library holds."""
+"""Dual encoders, and their plain ViTs as described over the weights that a library holds."""
