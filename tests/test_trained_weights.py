@@ -13,9 +13,11 @@ from huggingface_hub import hf_hub_download
 import unghost
 from support.slow_methods import Slow, library_text_embeddings
 from unghost.attribution.explainer import DEFAULT_MODEL
+from unghost.data.datasets import open_dataset
 from unghost.data.images import load_image
 
 pytestmark = pytest.mark.weights
+PHOTOS = Path(__file__).parents[2] / "shared" / "data"
 
 
 def test_the_demo_lights_what_is_there_and_nothing_else(run_cli):
@@ -52,3 +54,24 @@ def test_a_runs_manifest_names_the_commit_of_a_hub_model(siglip, tmp_path):
     load_image(skimage.data.chelsea()).save(photo := tmp_path / "cat.png")
     model = unghost.run(siglip, photo, "cat", out=tmp_path / "out", tiles=1).manifest["model"]
     assert model["revision"] == Path(hf_hub_download(model["name"], "config.json")).parent.name
+
+
+def test_a_crop_finds_its_like_and_stays_dark_elsewhere(siglip):
+    left, right, _ = skimage.data.stereo_motorcycle()
+    wheel = unghost.Query.from_image(left[220:460, 480:700])
+    there, cat = siglip.explain_many([right[:, ::-1], skimage.data.chelsea()], wheel, tiles=1)
+    assert there.maps[0, 100:460, 60:660].max() == there.maps.max() > 0.9
+    assert cat.maps.max() < 0.1
+
+
+@pytest.mark.skipif(not (PHOTOS / "coco-more").is_dir(), reason="needs the labelled photos")
+def test_a_crop_of_a_dog_lights_another_dog_and_no_cat(siglip):
+    crop = load_image(PHOTOS / "coco-dev/images/000000173350.jpg").crop((267, 0, 468, 270))
+    dataset = open_dataset(PHOTOS / "coco-more")
+    other = dataset.load(next(each for each in dataset.ids if "491525" in each))
+    dog, cat = siglip.explain_many(
+        [other.image, skimage.data.chelsea()], unghost.Query.from_image(crop)
+    )
+    assert other.masks["dog"].flat[dog.maps[0].argmax()]
+    assert dog.maps.max() > 0.9
+    assert (cat.maps.max() < 0.1, cat.rivals) == (True, ["cat"])

@@ -11,6 +11,7 @@ import torch
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.loops import batched_until_error
+from unghost.attribution.classes import ClassPlan
 from unghost.attribution.comparison import Comparer, Comparison, as_pair
 from unghost.attribution.explanation import Explanation, explanations
 from unghost.attribution.methods import METHODS
@@ -22,7 +23,7 @@ from unghost.attribution.segmentation import Segmentation, Segmenter, as_contend
 from unghost.attribution.settings import Settings
 from unghost.data.images import ImageLike, load_image
 from unghost.dictionary.embedder import TextEmbedder
-from unghost.models.base import Capability, ImageModel
+from unghost.models.base import Capability, Classifier, ImageModel
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.loading import load_model, wrap_model
 from unghost.models.probing import Stamp
@@ -159,10 +160,12 @@ class Explainer:
         self, prompts: str | Iterable[str], within: str | None, options: Options
     ) -> Segmenter:
         listed = as_contenders(prompts, within)
+        if within is not None:
+            self.dual_encoder("segment within a whole")  # parts are asked for in words
         _refuse(
             options, ("scale", "threshold"), "segment gives each pixel to the prompt that leads"
         )
-        model = self.dual_encoder("segment")
+        model = self.dense_model("segment")
         # A preset's scale must not decide the precision, and with it the labels.
         settings = self.settings(options | {"scale": "calibrated"})
         if settings.method != "densecam":
@@ -175,7 +178,7 @@ class Explainer:
     def comparer(self, prompts: Sequence[str], options: Options) -> Comparer:
         pair = as_pair(prompts)
         _refuse(options, ("osp", "scale", "threshold"), "compare gives the plain prompts' raw map")
-        model = self.dual_encoder("compare")
+        model = self.dense_model("compare")
         settings = self.settings(options | {"osp": False, "scale": "raw"})
         return Comparer(model, self.embedding_plan(pair, settings))
 
@@ -232,15 +235,23 @@ class Explainer:
         self, prompts: list[str], settings: Settings, *, neighbours: bool = True
     ) -> EmbeddingPlan:
         """Without `neighbours`, no rival that the user did not name costs a text embedding."""
+        if self.can(Capability.CLASSES):
+            (classifier := cast(Classifier, self.adapter)).verify_again()
+            return ClassPlan(classifier, prompts, settings)
         (model := self.dual_encoder()).verify_again()
         self._require_method(settings.method, settings.paper)  # as the model is now
         space = self.text_space(settings.template)
         return TextPlan(model, space, prompts, settings, neighbours)
 
-    def dual_encoder(self, what: str = "This") -> DualEncoder:
+    def dense_model(self, what: str) -> ImageModel:
         if not self.can(Capability.DENSE_FEATURES):
             raise UnghostError(f"{what} needs CLIP or SigLIP: it is not defined for DAAM.")
-        return cast(DualEncoder, self.adapter)
+        return self.adapter
+
+    def dual_encoder(self, what: str = "This") -> DualEncoder:
+        if self.can(Capability.CLASSES):
+            raise UnghostError(f"{what} needs a model that reads text, and not a classifier.")
+        return cast(DualEncoder, self.dense_model(what))
 
     def text_space(self, template: str) -> TextSpace:
         """Kept until the text tower changes."""

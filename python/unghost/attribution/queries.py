@@ -31,7 +31,7 @@ from unghost.attribution.settings import KEY_SPACE, OSP, Settings
 from unghost.attribution.stand_ins import HANDICAP, TEXT, StandIn, Translator
 from unghost.attribution.views import Activations
 from unghost.data.query import Query
-from unghost.models.base import Capability, DenseFeatures
+from unghost.models.base import Capability, Classifier, DenseFeatures
 from unghost.models.diffusion.adapter import Diffusion
 from unghost.models.diffusion.prompts import KeyProjection, WordQuery
 from unghost.models.runtime import plain_computation, upload
@@ -51,7 +51,7 @@ class EmbeddingPlan(Plan):
 
     def __init__(
         self,
-        model: DualEncoder,
+        model: DualEncoder | Classifier,
         prompts: list[str],
         settings: Settings,
         method: Method,

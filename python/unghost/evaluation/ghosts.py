@@ -93,6 +93,7 @@ def leakage(explainer: Explainer, labels: Iterable[str], **options: Unpack[Optio
     for name in ("scale", "size", "tiles", "layers", "threshold"):
         if options.get(name) is not None:
             raise UnghostError(f"Leakage between texts does not depend on {name}: leave it out.")
+    explainer.dual_encoder("Leakage")
     plan = explainer.embedding_plan(listed, explainer.settings(options), neighbours=False)
     targets, queries = plan.targets, plan.queries
     return Leakage(listed, plan.texts, targets @ targets.T, queries @ targets.T)

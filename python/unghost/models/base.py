@@ -92,6 +92,7 @@ class Capability(Enum):
     FEATURE_GRADIENTS = auto()  # its features are `DifferentiableFeatures`
     ATTENTION_GRADIENTS = auto()  # its features are a `Trace`
     KEY_PROJECTION = auto()  # its features are `Latents`, with OSP on the keys
+    CLASSES = auto()  # it is a `Classifier`, and reads no text
 
 
 class Footprint(NamedTuple):
@@ -203,6 +204,31 @@ class ImageModel(Model):
 
     @abstractmethod
     def footprint(self, grid: Grid, layers: int, needs: Capability) -> Footprint: ...
+
+
+class LinearHead(NamedTuple):
+    """In float32, on the CPU."""
+
+    classes: list[str]
+    weight: Tensor
+    bias: Tensor
+    exclusive: bool  # one softmax over the classes, and not a sigmoid for each
+
+
+class Classifier(ImageModel):
+    """Its logits are a linear head's, at the mean of its last layer's embedded cells."""
+
+    @abstractmethod
+    def linear_head(self) -> LinearHead:
+        """As it is now."""
+
+    @property
+    @abstractmethod
+    def depth(self) -> int: ...
+
+    @abstractmethod
+    def verify_again(self) -> None:
+        """Refuse it if it no longer computes that."""
 
 
 M = TypeVar("M", bound=Model)

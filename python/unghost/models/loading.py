@@ -1,6 +1,7 @@
 """Chooses the adapter for a name, a folder or a loaded model."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,16 @@ from unghost.models import adapters, hub, sentence
 from unghost.models.base import ImageModel
 from unghost.models.diffusion.loading import is_diffusion, load_diffusion, wrap_pipeline
 from unghost.models.runtime import choose_device, choose_dtype
-from unghost.models.vit import open_clip_adapter, openai_adapter, transformers_adapter
+from unghost.models.vit import classifier, open_clip_adapter, openai_adapter, transformers_adapter
 from unghost.models.vit.encoder import DualEncoder
 
 
 def load_model(source: str | os.PathLike[str], **options: Any) -> ImageModel:
     """`options` are `device`, `dtype` and `allow_pickle`."""
     name = os.path.expanduser(source)
-    load = load_diffusion if is_diffusion(name) else load_encoder
+    load: Callable[..., ImageModel] = load_diffusion if is_diffusion(name) else load_encoder
+    if load is load_encoder and _is_classifier(name):
+        load = classifier.load
     model: ImageModel = load(name, **options)
     model.revision = hub.revision(model.name)  # now, since a later download moves it
     # A worker elsewhere has another working folder.
@@ -74,6 +77,8 @@ def wrap_model(model: Any, processor: Any) -> ImageModel:
             raise UnghostError("A pipeline has its own tokenizer: leave out processor.")
         return wrap_pipeline(model)
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if classifier.is_model(model):
+        return classifier.wrap(model, processor)
     encoder: DualEncoder
     if sentence.is_model(model):
         model, processor = sentence.unwrap(model)
@@ -89,6 +94,11 @@ def wrap_model(model: Any, processor: Any) -> ImageModel:
         )
     encoder.verify()
     return encoder
+
+
+def _is_classifier(name: str) -> bool:
+    is_tagged = name.startswith(("open_clip:", "hf-hub:", "local-dir:"))
+    return not is_tagged and _layout(name) == "config.json" and classifier.is_saved(name)
 
 
 def _layout(name: str) -> str:

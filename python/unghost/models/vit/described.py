@@ -17,7 +17,7 @@ _QUICK_GRID = (3, 3)
 
 
 class DescribedVit(Vision):
-    capabilities = frozenset(Capability) - {Capability.KEY_PROJECTION}
+    capabilities = frozenset(Capability) - {Capability.KEY_PROJECTION, Capability.CLASSES}
 
     def __init__(self, library: LibraryPass, tower: VisionTower) -> None:
         self._library, self._tower = library, tower

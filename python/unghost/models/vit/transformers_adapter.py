@@ -50,10 +50,13 @@ def load(
                 processor, trust_remote_code=False
             )
         return OtherEncoder(model, tokenizer, images, name)
-    # Read as plain JSON: some of transformers' image processors need torchvision.
-    image_config = hub.read_json(processor, "preprocessor_config.json", "processor_config.json")
-    image_config = image_config.get("image_processor", image_config)
-    return TransformersEncoder(model, tokenizer, image_config, name)
+    return TransformersEncoder(model, tokenizer, image_config_of(processor), name)
+
+
+def image_config_of(name: str) -> dict[str, Any]:
+    """Read as plain JSON: some of transformers' image processors need torchvision."""
+    config = hub.read_json(name, "preprocessor_config.json", "processor_config.json")
+    return config.get("image_processor", config)
 
 
 def wrap(model: Any, processor: Any) -> "TransformersEncoder":
@@ -94,7 +97,7 @@ class TransformersEncoder(DualEncoder):
     vision_parts = ("vision_model", "visual_projection")
 
     def __init__(self, model: Any, tokenizer: Any, image_config: dict[str, Any], name: str) -> None:
-        super().__init__(model, name, _pixel_format(name, image_config))
+        super().__init__(model, name, pixel_format(name, image_config))
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UnghostError(f"{name} has no tokenizer files: save its processor beside it.")
         self._tokenizer = tokenizer
@@ -105,21 +108,7 @@ class TransformersEncoder(DualEncoder):
 
     def tower(self) -> VisionTower:
         vision = self.model.vision_model
-        blocks = tuple(_block(layer) for layer in vision.encoder.layers)
-        return VisionTower(self._stem(vision), blocks, self._head(vision))
-
-    def _stem(self, vision: Any) -> Stem:
-        embeddings = vision.embeddings
-        positions = embeddings.position_embedding.weight
-        if self._siglip:
-            prefix, norm = positions[:0], None
-        else:
-            prefix, norm = embeddings.class_embedding + positions[:1], Norm.of(vision.pre_layrnorm)
-        patches = positions[len(prefix) :]
-        conv = embeddings.patch_embedding
-        return Stem(
-            conv.weight, conv.bias, patches.unflatten(0, (isqrt(len(patches)), -1)), prefix, norm
-        )
+        return describe_tower(vision, self._siglip, self._head(vision))
 
     def _head(self, vision: Any) -> Head:
         norm = Norm.of(vision.post_layernorm)
@@ -236,13 +225,31 @@ def _measured(images: Any, name: str) -> tuple[dict[str, Any], tuple[int, int]]:
     )
 
 
-def _pixel_format(name: str, config: dict[str, Any]) -> PixelFormat:
+def pixel_format(name: str, config: dict[str, Any]) -> PixelFormat:
     resample = Image.Resampling(int(config.get("resample", Image.Resampling.BICUBIC)))
     if not config.get("do_normalize", True):
         return PixelFormat([0.0], [1.0], resample)
     if "image_mean" not in config or "image_std" not in config:
         raise UnghostError(f"The image processor of {name} needs image_mean and image_std.")
     return PixelFormat(config["image_mean"], config["image_std"], resample)
+
+
+def describe_tower(vision: Any, siglip: bool, head: Head) -> VisionTower:
+    return VisionTower(_stem(vision, siglip), tuple(map(_block, vision.encoder.layers)), head)
+
+
+def _stem(vision: Any, siglip: bool) -> Stem:
+    embeddings = vision.embeddings
+    positions = embeddings.position_embedding.weight
+    if siglip:
+        prefix, norm = positions[:0], None
+    else:
+        prefix, norm = embeddings.class_embedding + positions[:1], Norm.of(vision.pre_layrnorm)
+    patches = positions[len(prefix) :]
+    conv = embeddings.patch_embedding
+    return Stem(
+        conv.weight, conv.bias, patches.unflatten(0, (isqrt(len(patches)), -1)), prefix, norm
+    )
 
 
 def _block(layer: Any) -> Block:
