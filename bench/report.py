@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,10 +29,11 @@ FIRST_OVERLAY = """() => new Promise((done) => {
   look();
 })"""
 # A child's own high-water mark; getrusage would count this process's too.
-BUILD = """import sys, unghost
+BUILD = """import sys, time, unghost
 out, *runs = sys.argv[1:]
 unghost.compare_runs(*runs).save(out) if runs[1:] else unghost.write_report(*runs, out=out)
-print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))"""
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
+print(time.process_time())"""
 
 
 def made_up_runs(
@@ -80,9 +80,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             kept, count = not arguments.no_maps, 1 + arguments.compare
             runs = list(made_up_runs(Path(scratch), photos, images, prompts, kept, count))
-            report, start = Path(scratch, "report.html"), time.perf_counter()
-            kilobytes = int(subprocess.check_output([sys.executable, "-c", BUILD, report, *runs]))
-            line = f"{size}: built in {time.perf_counter() - start:.0f} s"
+            report = Path(scratch, "report.html")
+            printed = subprocess.check_output([sys.executable, "-c", BUILD, report, *runs])
+            kilobytes, seconds = map(float, printed.split())
+            line = f"{size}: built in {seconds:.0f} s of processor time"
             line += f" with {kilobytes / 1e3:.0f} MB; page {report.stat().st_size / 1e6:.1f} MB"
             if not arguments.no_maps:
                 clock, busy = np.median([opening_seconds(report) for _ in range(OPENINGS)], 0)
