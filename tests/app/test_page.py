@@ -16,12 +16,14 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 import skimage.data
+import transformers
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from support.browser import chromium_page
 from support.tiny_diffusion import BUILDERS
 from support.tiny_lvlms import smolvlm
+from support.tiny_models import VISION, scramble
 from unghost import OSP, ChatExplainer, Explainer
 from unghost.app import site
 from unghost.app.server import serving
@@ -422,6 +424,25 @@ def test_stable_diffusion_after_a_restart(blank, explainer, photo, tmp_path):
             assert_close(grid, result.grids)
         assert_same_picture(download(page, "Figure"), pixels(draw_png(results)))
         assert [row["presence"] for row in download(page, "Numbers")] == ["", ""]
+
+
+def test_a_classifier_starts_with_its_own_classes(blank):
+    classes = ["cat", "</textarea><i>bus"]
+    config = transformers.SiglipConfig(vision_config=VISION, id2label=dict(enumerate(classes)))
+    model = scramble(transformers.SiglipForImageClassification(config))
+    images = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    logits = model(**images(skimage.data.astronaut(), return_tensors="pt")).logits[0].detach()
+    with serving(lambda: Explainer.from_model(model, images), pytest.fail, "none", port=0) as url:
+        blank.goto(url)
+        expect(blank.locator(".ug-card h2")).to_have_text(classes)
+        presence = [f"{each:.2f}" for each in logits.softmax(0)]
+        expect(blank.locator(".ug-presence b")).to_have_text(presence)
+        blank.get_by_role("tab", name="Segment").click()
+        expect(blank.locator(".ug-segment h2")).to_have_text(classes)
+        blank.get_by_role("tab", name="Compare").click()
+        expect(blank.locator("#compare-results")).to_contain_text("in logits")
+        assert_close(download(blank, "Numbers")[0]["margin"], logits[0] - logits[1])
+        assert blank.locator("i").count() == 0
 
 
 def test_a_phone_has_the_prompts_on_its_first_screen(blank, server):

@@ -2,12 +2,12 @@
 
 import threading
 import warnings
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from PIL import Image
 
@@ -23,7 +23,7 @@ from unghost.attribution.segmentation import Segmentation
 from unghost.attribution.settings import OSP, Settings
 from unghost.attribution.views import Activations, Views
 from unghost.data.images import ImageLike, decode, digest, load_image, shrunk
-from unghost.models.base import Capability
+from unghost.models.base import Capability, Classifier
 
 _PREVIEW = 512
 _MOST_COLUMNS = 128
@@ -57,8 +57,11 @@ class Workbench:
         )
         self.has_presence = explainer.can(Capability.DENSE_FEATURES)
         self.scales = [scale for scale in SCALES if self.has_presence or scale != "calibrated"]
+        self.classes = _classes(explainer)
         # This encodes the vocabulary now, where its progress shows, and not behind a waiting page.
-        plans = [self._plan(["photo"], method, False) for method in self.methods]
+        plans = [
+            self._plan(self.classes[:1] or ["photo"], method, False) for method in self.methods
+        ]
         self._encoder = view_encoder(explainer.adapter, plans)
         self._activations: Recent[Activations] = Recent(most_photos)
         self._columns: Recent[tuple[Maps, list[str]]] = Recent(_MOST_COLUMNS)
@@ -126,6 +129,14 @@ class Workbench:
 
     def _settings(self, method: str, osp: OSP | bool, scale: str) -> Settings:
         return self._explainer.settings({"method": method, "osp": osp, "scale": scale})
+
+
+def _classes(explainer: Explainer) -> list[str]:
+    """The only prompts that a classifier takes. A name that two classes have is refused."""
+    if not explainer.can(Capability.CLASSES):
+        return []
+    counts = Counter(cast(Classifier, explainer.adapter).linear_head().classes)
+    return [name for name, count in counts.items() if count == 1]
 
 
 class Recent(Generic[T]):
