@@ -50,8 +50,9 @@ def test_scores_are_the_models_own(family):
     torch.testing.assert_close(result.presence, own.softmax(0), rtol=0, atol=1e-5)
     best = CLASSES[own.argmax()]
     assert result.rivals == [None if name == best else best for name in CLASSES]
-    margin = explainer.compare(IMAGE, "bus", "cat").margin
-    assert margin == pytest.approx(float(own[3] - own[0]), abs=1e-4)
+    compared = explainer.compare(IMAGE, "bus", "cat")
+    assert compared.unit == "logits"
+    assert compared.margin == pytest.approx(float(own[3] - own[0]), abs=1e-4)
     cam = explainer.explain(IMAGE, CLASSES, method="cam", **PLAIN).grids
     torch.testing.assert_close(cam.mean((1, 2)) + model.classifier.bias, own, rtol=0, atol=1e-4)
 

@@ -54,7 +54,7 @@ def _prompt_rows(findings: Findings) -> Iterator[dict[str, Any]]:
 
 
 def _grids(findings: Findings) -> bytes:
-    grids = {}
+    grids: dict[str, Tensor] = {}
     for plain, with_osp in findings.pairs:
         method = plain.settings.method
         grids |= {method: plain.grids, f"{method}_osp": with_osp.grids}

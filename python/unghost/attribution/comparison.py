@@ -67,6 +67,11 @@ class Comparison:
         return self.first if self.margin > 0 else self.second if self.margin < 0 else None
 
     @property
+    def unit(self) -> str:
+        """Of `margin`: "cosine", or "logits" for a classifier."""
+        return "logits" if "probability" in self._described else "cosine"
+
+    @property
     def limit(self) -> float:
         """The value that pictures draw in full colour.
 

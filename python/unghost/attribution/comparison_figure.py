@@ -42,7 +42,7 @@ def _key(result: "Comparison") -> list[Line]:
         # The verdict comes first where the prompt must be cut.
         wordings = [prompt] if seen else [f"{prompt}: not seen", f"not seen: {prompt}"]
         lines.append(Line(wordings, bold=True, absent=not seen, key=key))
-    by = f"by {abs(result.margin):.4f} in cosine"
+    by = f"by {abs(result.margin):.4f} in {result.unit}"
     preferred = f"prefers {result.preferred or 'neither'}"
     return [*lines, Line([f"the model {preferred}, {by}", preferred], needed=False)]
 
@@ -58,7 +58,7 @@ def draw_png(result: "Comparison", dpi: int) -> bytes:
     def draw() -> Figure:
         aspect = min(max(photo.height / photo.width, 0.2), 1.3)
         figure = Figure(figsize=(8, 3.9 * aspect + 1.3), layout="constrained")
-        title = f"The model prefers {preferred}, by {abs(result.margin):.4f} in cosine"
+        title = f"The model prefers {preferred}, by {abs(result.margin):.4f} in {result.unit}"
         figure.suptitle(title, size=11, weight="bold")
         panels = figure.subplots(1, 2)
         for axes, picture in zip(panels, (photo, overlay(result, photo)), strict=True):

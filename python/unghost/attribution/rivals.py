@@ -50,7 +50,8 @@ def find_rivals(
     """
     vocabulary, step = default_vocabulary(), max(1, _AT_ONCE // len(space.vocabulary))
     named = _named(space, prompts, targets, distractors) if distractors else repeat([])
-    roles, own, counts = [], [], []
+    roles: list[np.ndarray] = []
+    own, counts = [], []
     for first in range(0, len(prompts), step):
         cosines = (targets[first : first + step] @ space.vocabulary.T).numpy()
         for prompt, near in zip(prompts[first : first + step], cosines, strict=True):

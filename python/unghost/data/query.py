@@ -39,7 +39,8 @@ class Query(QueryName):
             name: What results call it.
         """
         query = cls._named(name)
-        query.images = tuple(map(load_image, image if isinstance(image, list | tuple) else [image]))
+        listed: Sequence[Any] = image if isinstance(image, list | tuple) else [image]
+        query.images = tuple(map(load_image, listed))
         if not query.images:
             raise UnghostError(f"The query {name!r:.60} has no image: give at least one.")
         return query
