@@ -68,7 +68,9 @@ def merged(model: nn.Module, name: str, allow_pickle: bool) -> nn.Module:
     """The model, which must be our own, with the adapter `name` in its weights."""
     peft = import_extra("peft", "peft")
     weights = hub.find_optional(name, _SAFE_WEIGHTS)
-    if weights is None and not (allow_pickle and (weights := hub.find(name, _PICKLED_WEIGHTS))):
+    if weights is None and allow_pickle:
+        weights = hub.find(name, _PICKLED_WEIGHTS)
+    if weights is None:
         raise hub.pickle_refused(name)
     folder = str(weights.parent)
     with hub.explained(name), torch.inference_mode(False), warnings.catch_warnings():

@@ -43,7 +43,7 @@ def find_head(library: LibraryPass, trials: Tensor) -> Head:
     if tried.names != tape.names:
         raise UnreadableError("its forward pass takes other steps for other images")
 
-    features = None
+    features: Places | None = None
     for slot in spatial:
         if features and not only_prepares(between(steps, slot, features.slot)):
             break

@@ -17,6 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 _LIKE_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"}
 _HALF = (torch.float16, torch.bfloat16)
+_PORTABLE: dict[str, Callable[..., Tensor]] = {
+    "half": Tensor.float,
+    "bfloat16": Tensor.float,
+    "view": Tensor.reshape,
+}
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,9 @@ class Step:
     def portable(self) -> "Step":
         """In float32 at least, for any strides, and fit for autograd."""
         args, kwargs = tree_map(_widened, (self.args, self.kwargs))
-        function = {"half": Tensor.float, "bfloat16": Tensor.float}.get(self.name, self.function)
-        if self.name == "view":
-            function = Tensor.reshape
-        return replace(self, function=function, args=args, kwargs=kwargs)
+        return replace(
+            self, function=_PORTABLE.get(self.name, self.function), args=args, kwargs=kwargs
+        )
 
 
 def _widened(value: Any) -> Any:

@@ -217,12 +217,10 @@ def _measured(images: Any, name: str) -> tuple[dict[str, Any], tuple[int, int]]:
     height, width = pixels.shape[2:]
     black, white = pixels[:, :, height // 2, width // 2]
     # Rounded, so that the model's fingerprint is the same on any machine.
-    mean, std = ((part / (white - black)).round(decimals=5).tolist() for part in (-black, 1))
-    form = {"image_mean": mean, "image_std": std}
-    return form | {"resample": getattr(images, "resample", Image.Resampling.BICUBIC)}, (
-        height,
-        width,
-    )
+    spread = 1 / (white - black)
+    mean, std = (part.round(decimals=5).tolist() for part in (-black * spread, spread))
+    resample = getattr(images, "resample", Image.Resampling.BICUBIC)
+    return {"image_mean": mean, "image_std": std, "resample": resample}, (height, width)
 
 
 def pixel_format(name: str, config: dict[str, Any]) -> PixelFormat:
