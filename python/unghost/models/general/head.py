@@ -137,9 +137,9 @@ class Head:
         steps = _after_attention(tape.steps, pooled, end)
         # Up to where one row of the attention is picked, the rows can carry a cell each.
         if pick := _pick(tape, steps, self._result.count, end):
-            before, axis, after = pick
+            before, axis, picked = pick
             self._rows = partial(_by_row, self._result, stretch(steps, pooled, before), axis)
-            self._result, pooled = Places(after, tuple(tape.shapes[after]), (), (1, 1)), after
+            self._result, pooled = Places(picked, tuple(tape.shapes[picked]), (), (1, 1)), picked
         self._rest = stretch(steps, pooled, end)
 
     def embed(self, cells: Tensor) -> Tensor:

@@ -71,8 +71,8 @@ def find_head(library: LibraryPass, trials: Tensor) -> Head:
     errors = (ours - F.normalize(tried.embedding.to(ours), dim=-1)).norm(dim=-1)
     if not errors.max() <= library.tolerance:
         raise UnreadableError("its head, run again, gives another image embedding")
-    values = reading.values.views(widened(tried.kept[reading.values.slot]), len(trials))
-    head.embed(reading.values.cells(values)[0, 0])  # so that a failure shows now
+    pooled = reading.values.views(widened(tried.kept[reading.values.slot]), len(trials))
+    head.embed(reading.values.cells(pooled)[0, 0])  # so that a failure shows now
     return head
 
 
