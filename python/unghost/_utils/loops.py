@@ -16,10 +16,11 @@ _SECONDS_A_LINE = 30
 
 @contextmanager
 def progress(
-    description: str, total: int, *, show: bool = True, unit: str | None = None
+    description: str, total: int | None, *, show: bool = True, unit: str | None = None
 ) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar by a number of steps. A `unit` shows their rate."""
     counts = "{n}/{total}" + (", {rate_noinv_fmt}" if unit else "") + ", {remaining} left"
+    counts = "{n}" if total is None else counts
     style: dict[str, Any] = {"bar_format": "{desc}: {bar:30} " + counts}
     if not (sys.stderr and sys.stderr.isatty()):
         style = {

@@ -7,7 +7,14 @@ from typer import Option
 from unghost._utils.text import printable
 from unghost.cli.chat_flags import ChatFlags, ChatMethodFlag, MaxTokensFlag, SplitFlag
 from unghost.cli.concept_flags import only_given
-from unghost.cli.options import ImageRootFlag, JsonFlag, RayFlags, SourceArgument, with_flag_groups
+from unghost.cli.options import (
+    ImageColumnFlag,
+    ImageRootFlag,
+    JsonFlag,
+    RayFlags,
+    SourceArgument,
+    with_flag_groups,
+)
 from unghost.cli.printing import print_table
 from unghost.cli.run import OutFlag, PruneFlag, print_outcome, resumable
 
@@ -38,6 +45,7 @@ def audit(
     split: SplitFlag = False,
     out: OutFlag = "unghost-audit",
     images: ImageRootFlag = None,
+    image_column: ImageColumnFlag = None,
     prune: PruneFlag = False,
     keep_maps: Annotated[
         int | None, Option(help="Store only this many maps an image: the most doubtful phrases'.")
@@ -59,6 +67,7 @@ def audit(
             answer_column=answer_column,
             question_column=question_column,
             image_root=images,
+            image_column=image_column,
             split=split,
             prune=prune,
             keep_maps=keep_maps,

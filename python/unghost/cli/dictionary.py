@@ -71,7 +71,7 @@ class StrategyFlags:
 def dictionary(
     *,
     prompts: PromptFlags,
-    dataset: Annotated[Path | None, Option(help="Take the classes of this dataset.")] = None,
+    dataset: Annotated[str | None, Option(help="Take the classes of this dataset.")] = None,
     strategy: Annotated[str, Option(help="classes, wordnet, llm or local.")] = "classes",
     flags: StrategyFlags,
     out: Annotated[Path, Option(help="The file to write.")] = Path("dictionary.json"),
@@ -98,7 +98,7 @@ def _flags(names: list[str]) -> str:
     return " and ".join("--" + name.replace("_", "-") for name in names)
 
 
-def _classes(prompts: PromptFlags, dataset: Path | None) -> list[str]:
+def _classes(prompts: PromptFlags, dataset: str | None) -> list[str]:
     if bool(prompts.prompt or prompts.prompts_file) == (dataset is not None):
         raise UnghostError("Give the classes either with -p or --prompts-file, or with --dataset.")
     if dataset is None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
     from unghost.data.datasets import Dataset
     from unghost.evaluation import ChatEvaluation, Evaluation
 
-DatasetArgument = Annotated[Path, Argument(help="A labelled dataset: a file or a folder.")]
+DatasetArgument = Annotated[str, Argument(help="A labelled dataset: a file, a folder or a URL.")]
 
 
 @dataclass

@@ -37,7 +37,7 @@ def leakage(
     pairs: PairFlags,
     model: ModelFlags,
     maps: MapFlags,
-    dataset: Annotated[Path | None, Option(help="Correlate cosines with measured ghosts.")] = None,
+    dataset: Annotated[str | None, Option(help="Correlate cosines with measured ghosts.")] = None,
     image: Annotated[
         Path | None, Option(help="Split one prompt's map over what this image shows.")
     ] = None,

@@ -31,6 +31,12 @@ ImageRootFlag = Annotated[
     str | None,
     Option("--images", help="Where a manifest's or a COCO file's images are, if elsewhere."),
 ]
+ImageColumnFlag = Annotated[
+    str | None, Option(metavar="NAME", help="Parquet: the column of images, if several could be.")
+]
+LabelColumnFlag = Annotated[
+    str | None, Option(metavar="NAME", help="Parquet: the column of labels, if several could be.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 
@@ -228,15 +234,24 @@ class MapFlags:
 @dataclass
 class DatasetFlags:
     format: Annotated[
-        str | None, Option(help="coco, imagenet-seg, partimagenet, voc or folder, if not detected.")
+        str | None, Option(help="coco, imagenet-seg, partimagenet, voc, folder or parquet.")
     ] = None
-    images: Annotated[Path | None, Option(help="The dataset's images, if kept elsewhere.")] = None
+    images: Annotated[str | None, Option(help="The dataset's images, if kept elsewhere.")] = None
     split: Annotated[str | None, Option(help="The dataset's split, such as val.")] = None
+    image_column: ImageColumnFlag = None
+    mask_column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Parquet: the column of masks, if several could be."),
+    ] = None
+    label_column: LabelColumnFlag = None
+    classes: Annotated[
+        str | None, Option(metavar="FILE", help="Parquet: the names of the numbers in its masks.")
+    ] = None
 
-    def open(self, path: Path) -> "Dataset":
+    def open(self, path: str) -> "Dataset":
         from unghost.data.datasets import open_dataset
 
-        return open_dataset(path, format=self.format, images=self.images, split=self.split)
+        return open_dataset(path, **vars(self))
 
 
 @dataclass

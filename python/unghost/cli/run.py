@@ -9,8 +9,10 @@ from typer import Option
 
 from unghost.cli.options import (
     METHOD_HELP,
+    ImageColumnFlag,
     ImageRootFlag,
     JsonFlag,
+    LabelColumnFlag,
     MapFlags,
     ModelFlags,
     PromptFlags,
@@ -43,6 +45,8 @@ def run(
     osp: Annotated[bool | None, Option(help="Project distractors out of each prompt.")] = None,
     out: OutFlag = "unghost-run",
     images: ImageRootFlag = None,
+    image_column: ImageColumnFlag = None,
+    label_column: LabelColumnFlag = None,
     folder_labels: Annotated[
         bool, Option("--folder-labels", help="Label each image with its top folder's name.")
     ] = False,
@@ -80,6 +84,8 @@ def run(
             given,
             out=out,
             image_root=images,
+            image_column=image_column,
+            label_column=label_column,
             folder_labels=folder_labels,
             prune=prune,
             keep_maps=keep_maps,

@@ -6,15 +6,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost._utils.storage import is_url
+from unghost._utils.storage import Storage, is_url
+from unghost.data.remote import Remote, Virtual, is_store, public
+
+Place = str | os.PathLike[str]
 
 
 def describe(path: str | os.PathLike[str]) -> str:
     """Return the path as messages show it: quoted, on one line and of bounded length."""
-    name = os.fsdecode(path)
+    name = public(os.fsdecode(path))
     name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:400])
     return f"'{name}'"
 
@@ -29,12 +32,42 @@ def suffix_of(name: str) -> str:
     return name[dot:].lower() if dot > name.rfind("/") else ""
 
 
-def existing_path(path: str | os.PathLike[str]) -> Path:
+def located(path: Place) -> str | Remote:
+    """What a user named: a path, or a place in a store. Other URLs stay text, and do not open."""
+    if isinstance(path, Remote):
+        return path
+    if (name := os.fsdecode(path)).lower().startswith("file://"):
+        return Storage(name).root
+    return Remote.at(name) if is_store(name) else os.path.expanduser(name)
+
+
+def address(path: Place, shown: bool = False) -> str:
+    """The text that `located` reads again. Unless it is to be `shown`, with any credentials."""
+    name = path.url if isinstance(path, Remote) else os.fsdecode(path)
+    return public(name) if shown else name
+
+
+def existing_path(path: Place) -> Path:
+    """For a URL it is a `Remote`, which the `os` module does not take."""
+    if isinstance(place := located(path), str) and is_url(place):
+        raise UnghostError(f"{describe(path)} is a URL of the web; download it, and pass its path.")
     # Absolute, so that the dataset survives a change of the working folder.
-    location = os.path.abspath(os.path.expanduser(path))
-    if not os.path.exists(location):
+    location = place if isinstance(place, Remote) else Path(os.path.abspath(place))
+    if not (location.exists() if isinstance(location, Remote) else os.path.exists(location)):
         raise UnghostError(f"{describe(path)} does not exist; check the path.")
-    return Path(location)
+    return cast(Path, location)
+
+
+def is_file(path: Place) -> bool:
+    return path.is_file() if isinstance(path, Remote) else os.path.isfile(path)
+
+
+def is_folder(path: Place) -> bool:
+    return path.is_dir() if isinstance(path, Remote) else os.path.isdir(path)
+
+
+def size_of(path: Place) -> int:
+    return path.size() if isinstance(path, Remote) else os.path.getsize(path)
 
 
 def existing_folder(path: str | os.PathLike[str]) -> Path:
@@ -43,13 +76,29 @@ def existing_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def on_disk(folder: str | os.PathLike[str], name: str) -> str:
+def on_disk(folder: Place, name: str) -> str | Remote:
     """Join a listed name to its folder. Lists compose the accents that a Mac's names keep apart."""
-    path = os.path.join(folder, name)
-    if name.isascii() or os.path.exists(path):
+    path = joined(folder, name)
+    if name.isascii() or _exists(path):
         return path
     forms = (unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    return next(filter(os.path.exists, (os.path.join(folder, form) for form in forms)), path)
+    return next(filter(_exists, (joined(folder, form) for form in forms)), path)
+
+
+def joined(folder: Place, name: str) -> str | Remote:
+    """A listed URL opens only in the folder's own store: no file decides whom unghost contacts."""
+    start = located(folder) if is_url(folder) else os.fspath(folder)
+    if is_url(name):
+        if isinstance(start, Remote) and name.startswith(store := public(start.store) + "/"):
+            return start / name[len(store) - 1 :]
+        return located(name) if name.lower().startswith("file://") else name
+    if isinstance(start, Remote):
+        return name if os.path.isabs(name) else start / name
+    return os.path.join(start, name)
+
+
+def _exists(path: str | Remote) -> bool:
+    return path.exists() if isinstance(path, Remote) else os.path.exists(path)
 
 
 @contextmanager
@@ -65,10 +114,12 @@ def reading(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def open_file(path: str | os.PathLike[str], *, regular: bool = False) -> BinaryIO:
-    """Open a local file for reading bytes. A leading ``~`` is the home folder.
+    """Open a file for reading bytes. A leading ``~`` is the home folder.
 
     `regular` refuses pipes and devices, on which a read could wait for ever.
     """
+    if isinstance(path, Virtual):
+        return path.open()
     name, shown = os.path.expanduser(os.fsdecode(path)), describe(path)
     if is_url(name):
         raise UnghostError(f"{shown} is a URL; download it first and pass the file's path.")
@@ -97,6 +148,9 @@ def scan(
 
     `on_error` is told of each folder that cannot be listed; without it, that raises.
     """
+    if is_url(folder):
+        yield from (prefix + name for name in Remote.at(folder).files())
+        return
     if (real := os.path.realpath(folder)) in above:  # a link to a folder above it
         return
     try:
@@ -107,8 +161,8 @@ def scan(
             raise
         on_error(prefix.rstrip("/") or folder, error)
         return
-    for name, is_folder in entries:
-        if is_folder:
+    for name, has_more in entries:
+        if has_more:
             below = os.path.join(folder, name)
             yield from scan(below, f"{prefix}{name}/", on_error, (*above, real))
         else:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from unghost._utils.errors import UnghostError
-from unghost.data.files import describe, open_file
+from unghost.data.files import Place, describe, open_file
 from unghost.data.text import COMMENT, filled_lines, lines, parse_json, unfenced, without_comments
 
 _DELIMITERS = "\t;|,"
@@ -135,7 +135,7 @@ def no_column(names: Sequence[str], role: str, source: str) -> UnghostError:
     )
 
 
-def _require_named(names: Sequence[str], roles: Roles, source: str) -> None:
+def require_named(names: Sequence[str], roles: Roles, source: str) -> None:
     if lacking := _lacking(find_columns(tuple(names), roles, source), roles):
         raise UnghostError(f"{source} has no column {lacking!r}; name one of {list(names)!r:.200}.")
 
@@ -145,7 +145,7 @@ def _lacking(found: dict[str, str], roles: Roles) -> str | None:
     return next((role.removeprefix(_NAMED) for role in required if role not in found), None)
 
 
-def _is_singular(columns: dict[str, str]) -> bool:
+def is_singular(columns: dict[str, str]) -> bool:
     return not columns.get("prompt", "").lower().rstrip(" :*#)").endswith("s")
 
 
@@ -156,7 +156,7 @@ def _record(place: str, value: Any, roles: Roles, source: str) -> Record:
     if lacking := _lacking(columns, roles):
         return Record(place, {}, f"it has no key {lacking!r} among {list(value)!r:.200}")
     cells = {role: value[name] for role, name in columns.items()}
-    return Record(place, cells, None, _is_singular(columns))
+    return Record(place, cells, None, is_singular(columns))
 
 
 def json_records(document: Any, roles: Roles, source: str) -> Iterator[Record]:
@@ -178,7 +178,7 @@ def json_line_records(text: str, roles: Roles, source: str) -> Iterator[Record]:
         yield _record(f"line {number}", value, roles, source)
 
 
-def parquet_records(path: str, roles: Roles) -> Iterator[Record]:
+def parquet_records(path: Place, roles: Roles) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -188,13 +188,7 @@ def parquet_records(path: str, roles: Roles) -> Iterator[Record]:
             schema = file.schema_arrow
             if role not in (columns := find_columns(tuple(schema.names), roles, source)):
                 raise no_column(schema.names, role, source)
-            _require_named(schema.names, roles, source)
-            kind = schema.field(columns[role]).type
-            if pa.types.is_struct(kind) or pa.types.is_binary(kind):
-                raise UnghostError(
-                    f"{source}: column {columns[role]!r} holds images, not their paths; "
-                    "save them as files or tar shards, and pass those."
-                )
+            require_named(schema.names, roles, source)
             batches = file.iter_batches(columns=list(columns.values()))
             for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
                 yield _record(f"row {number}", row, roles, source)
@@ -206,7 +200,7 @@ def parquet_records(path: str, roles: Roles) -> Iterator[Record]:
 
 
 def csv_records(header: Row, rows: Iterable[Row], roles: Roles, source: str) -> Iterator[Record]:
-    _require_named(header.cells, roles, source)
+    require_named(header.cells, roles, source)
     names = find_columns(tuple(header.cells), roles, source)
     columns = {role: header.cells.index(name) for role, name in names.items()}
     width = max(i for i, name in enumerate(header.cells, 1) if name)
@@ -217,7 +211,7 @@ def csv_records(header: Row, rows: Iterable[Row], roles: Roles, source: str) -> 
         elif cells != header.cells:  # which repeats where files were joined end to end
             cells = cells + [""] * (width - len(cells))
             wanted = {role: cells[i] for role, i in columns.items()}
-            yield Record(f"line {line}", wanted, None, _is_singular(names))
+            yield Record(f"line {line}", wanted, None, is_singular(names))
 
 
 def read_csv(

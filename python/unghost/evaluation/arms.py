@@ -60,7 +60,7 @@ def evaluate(
 
     Args:
         explainer: The model.
-        dataset: A path, or the result of `open_dataset`.
+        dataset: A path, a URL, an object of the datasets library, or the result of `open_dataset`.
         methods: By default, the preset's.
         protocols: Where negatives come from: "absent", "other-object", "nearest". By default
             all, but Stable Diffusion has no "nearest".

@@ -49,7 +49,7 @@ def evaluate_chat(
 
     Args:
         explainer: The chat model.
-        dataset: A path, or the result of `open_dataset`.
+        dataset: A path, a URL, an object of the datasets library, or the result of `open_dataset`.
         methods: By default all. The others are compared with the default or, without it, the first.
         protocols: "forced" names, the model's "own" captions, or by default both.
         question: What the model is asked, in both protocols.

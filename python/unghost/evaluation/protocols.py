@@ -15,11 +15,12 @@ from unghost._utils.loops import progress
 from unghost.data.datasets import Dataset, Sample, Skipped, open_dataset
 from unghost.data.images import digest
 from unghost.data.labels import class_names, prompt_text
+from unghost.data.sources.hugging_face import HuggingFaceDataset
 from unghost.data.truth import Classes
 
 # `Evaluation.metric` means the first of them unless it is told another.
 PROTOCOLS = ("absent", "other-object", "nearest")
-DatasetLike = Dataset | str | os.PathLike[str]
+DatasetLike = Dataset | str | os.PathLike[str] | HuggingFaceDataset
 T = TypeVar("T")
 
 

@@ -76,7 +76,7 @@ def tune(
 
     Args:
         explainer: The model.
-        dataset: A path, or the result of `open_dataset`.
+        dataset: A path, a URL, an object of the datasets library, or the result of `open_dataset`.
         objective: "gap" (Eq. 49), or the name of a metric.
         protocol: "absent", "other-object" or "nearest".
         limit: How many images to tune on. By default 20, as in the paper, but at most half.

@@ -12,10 +12,12 @@ from unghost._utils.storage import Location
 from unghost.data.datasets import open_dataset
 from unghost.data.datasets.base import inside
 from unghost.data.datasets.places import find_images
-from unghost.data.files import existing_folder
+from unghost.data.files import address, existing_folder, is_file, is_folder, located
 from unghost.data.images import digest, load_image
+from unghost.data.sources.masked import photos_of
 
 _Load = Callable[[str], Image.Image]
+_HOLD_THEIR_PHOTOS = ("imagenet-seg", "parquet")
 
 
 class Photos:
@@ -43,13 +45,17 @@ class Photos:
         """Or why there are no photos, so that they are looked for only once."""
         path, format, images, split = map(self._source.get, ("path", "format", "images", "split"))
         try:
-            if self._folder is not None and format == "imagenet-seg":  # its photos are in its file
-                moved = existing_folder(self._folder) / os.path.basename(path or "")
-                path = os.fspath(moved if moved.is_file() else self._folder)
+            if self._folder is not None and format in _HOLD_THEIR_PHOTOS:
+                name = os.path.basename((path or "").partition("?")[0])
+                moved = existing_folder(self._folder) / name
+                path = address(moved if moved.is_file() else self._folder)
             elif self._folder is not None:
-                if not (path and os.path.exists(path)):
+                is_there = path and (is_file(located(path)) or is_folder(located(path)))
+                if format == "datasets" or not is_there:
                     return self._by_name(existing_folder(self._folder))
-                images = os.fspath(self._folder)
+                images = address(self._folder)
+            if format in ("parquet", "datasets"):
+                return photos_of({**self._source, "path": path})
             if path is None:
                 return "The evaluation's dataset did not come from a path."
             dataset = open_dataset(path, format=format, images=images, split=split)

@@ -11,7 +11,7 @@ from unghost._utils.storage import Location, Storage
 from unghost.chat.explainer import DEFAULT_QUESTION, MAX_TOKENS, ChatExplainer, Request
 from unghost.chat.explanation import GROUNDED
 from unghost.chat.methods import DEFAULT_METHOD, METHODS
-from unghost.data.sources import TextColumns, open_source
+from unghost.data.sources import Columns, SourceLike, TextColumns, open_source
 from unghost.models.lvlm import LVLM, Question
 from unghost.runs import manifest, shards
 from unghost.runs.audit_folder import Audit
@@ -29,13 +29,14 @@ PHRASE_RULES = (
 
 def audit(
     explainer: ChatExplainer,
-    images: Location | Iterable[Location],
+    images: SourceLike,
     questions: str | Iterable[str] | None = None,
     *,
     out: Location,
     answer_column: str | None = None,
     question_column: str | None = None,
     image_root: Location | None = None,
+    image_column: str | None = None,
     method: str = DEFAULT_METHOD,
     max_tokens: int = MAX_TOKENS,
     split: bool = False,
@@ -50,13 +51,15 @@ def audit(
 
     Args:
         explainer: The chat model.
-        images: A folder, a glob, a list of paths, a manifest, a COCO file or WebDataset shards.
+        images: A folder, a glob, a list of paths, a manifest, a COCO file, or WebDataset or Parquet
+            shards, here or at a URL; or an object of the datasets library.
         questions: For every image. By default, "Describe this image."
         out: A folder, or a URL that fsspec or pyarrow writes.
         answer_column: Judge the texts in this column of a manifest, or under this key of a COCO
             file's annotations, and not the model's own answers: "caption".
         question_column: Likewise, each image's own questions, in place of `questions`.
         image_root: Where the images of a manifest or a COCO file are, if not beside it.
+        image_column: For Parquet with images and for objects, where the columns' names do not tell.
         method: As for `ChatExplainer.explain`.
         max_tokens: Likewise.
         split: Likewise.
@@ -79,9 +82,10 @@ def audit(
     batch_size = count_or_none(batch_size, "batch_size") or _BATCH_SIZE
     orders = Orders(interview, method, int(max_tokens), split, keep_maps, batch_size)
     schedule = Schedule(prune, shard_size, ray, workers)
-    source, storage = open_source(images, image_root=image_root, texts=texts), Storage(out)
+    source = open_source(images, image_root=image_root, texts=texts, columns=Columns(image_column))
+    storage = Storage(out)
     schedule.carry_out(_AuditJob(explainer, orders, bool(texts.answer)), interview, source, storage)
-    return Audit(storage)
+    return Audit(storage, source.root)
 
 
 class DeferredChatExplainer(ChatExplainer):

@@ -1,13 +1,11 @@
 """Any job from start to finish: what is asked, what is left, and the shards as they come."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import accumulate, groupby, islice
-from operator import itemgetter
+from functools import partial
+from itertools import islice
 from typing import Any, ClassVar
 
 from unghost._utils import checks, cluster
@@ -15,8 +13,9 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.lock import exclusive
 from unghost._utils.loops import batched
 from unghost._utils.storage import Storage
+from unghost.data.remote import public
 from unghost.data.sources import Item, Reader, Source, readers
-from unghost.data.sources.items import is_compressed
+from unghost.data.sources.items import Held, held
 from unghost.models.base import ImageModel, Model, portable
 from unghost.models.lvlm import LVLM
 from unghost.runs import files, manifest, shards
@@ -82,7 +81,7 @@ class Schedule:
             if stored:
                 manifest.require_same(storage, stored, prepared.asked)
             listing = {
-                "root": source.root,
+                "root": public(source.root),
                 "listed": len(source.items),
                 "unlisted": [vars(each) for each in source.skipped],
                 "classes": list(source.classes),
@@ -93,14 +92,14 @@ class Schedule:
                 listing["model"] = manifest.model_from_now_on(stored, prepared.asked)
             left.reconcile((stored or prepared.asked) | listing, check_lock)
             known.save()
-            make = partial(self._shards, prepared, source.root, left)
+            make = partial(self._shards, prepared, source, left)
             complete(storage, source, left, make, known, check_lock, check_model)
 
     def _shards(
-        self, prepared: Prepared, root: str, left: Remainder, advance: Callable[[int], None]
+        self, prepared: Prepared, source: Source, left: Remainder, advance: Callable[[int], None]
     ) -> Generator[shards.Shard]:
         # One reader for all the tasks, which passes through a compressed tar once.
-        reads = readers(root, left.items)
+        reads = readers(source.root, left.items)
         groups = batched(left.items, self.shard_size or prepared.shard_size)
         if not self.ray:
             tasks = map(Task, left.free_numbers(), groups)
@@ -109,8 +108,10 @@ class Schedule:
         # Workers send each shard back, so a lost or orphaned one can never write to the folder.
         sent: dict[int, tuple[Task, list[Reader]]] = {}
         parcels = (
-            sent.setdefault(task.number, (task, list(islice(reads, len(task.items)))))
-            for task in map(Task, left.free_numbers(), _light(root, groups))
+            sent.setdefault(number, (Task(number, items), own))
+            for (items, own), number in zip(
+                _parcels(source, groups, reads), left.free_numbers(), strict=False
+            )
         )
         there = portable(prepared.model)
         start = partial(_start_worker, there.load, prepared.worker)
@@ -160,13 +161,25 @@ def _resumable(
     return earlier
 
 
-def _light(root: str, groups: Iterable[Sequence[Item]]) -> Iterator[Sequence[Item]]:
-    """A compressed tar's images travel with their task, so large ones go a few at a time."""
-    travels = cache(lambda file: is_compressed(os.path.join(root, file)))
+def _parcels(
+    source: Source, groups: Iterable[Sequence[Item]], reads: Iterator[Reader]
+) -> Iterator[tuple[list[Item], list[Reader]]]:
+    """Images that were read here travel with their task, so large ones go a few at a time."""
+    # A worker may have neither the files behind an object, nor this process's memory.
+    travel = source.in_rows or source.root.startswith("memory:")
     for items in groups:
-        sizes = accumulate(i.span[1] if i.span and travels(i.file) else 0 for i in items)
-        numbered = zip((size // _MOST_BYTES_A_PARCEL for size in sizes), items, strict=True)
-        yield from ([item for _, item in some] for _, some in groupby(numbered, itemgetter(0)))
+        parcel: tuple[list[Item], list[Reader]] = [], []
+        size = 0
+        for item, read in zip(items, islice(reads, len(items)), strict=True):
+            read = held(read) if travel else read
+            more = len(read.content) if isinstance(read, Held) else 0
+            if parcel[0] and (size + more) // _MOST_BYTES_A_PARCEL > size // _MOST_BYTES_A_PARCEL:
+                yield parcel
+                parcel = [], []
+            parcel[0].append(item)
+            parcel[1].append(read)
+            size += more
+        yield parcel
 
 
 def _start_worker(load: Callable[[], Model], worker: _MakeWorker) -> ShardMaker[Any, Any]:

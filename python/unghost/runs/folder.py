@@ -1,6 +1,5 @@
 """Reading a run's folder. It needs neither the model nor torch."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -15,6 +14,7 @@ from PIL import Image
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Location, Storage
 from unghost.data.datasets import Skipped
+from unghost.data.files import address, located
 from unghost.data.sources import Item, Shuffled, decode
 from unghost.runs import manifest, shards
 from unghost.runs.shelf import Account, MapRow, Shelf
@@ -50,7 +50,7 @@ class Folder:
     def __init__(self, storage: Storage, image_root: Location | None = None) -> None:
         self._storage, self._manifest = storage, manifest.read(storage)
         self._shelf = Shelf(storage, self._manifest)
-        self._root = os.path.expanduser(image_root or self._manifest["root"])
+        self._root = address(located(image_root or self._manifest["root"]))
         self._ledger = lru_cache(SHARDS_KEPT_OPEN)(self._shelf.ledger)
         self._photos = Shuffled(self._root, self._members, at_once=False)
 

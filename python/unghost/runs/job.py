@@ -19,7 +19,7 @@ from unghost.attribution.presets import Options
 from unghost.attribution.segmentation import as_contenders
 from unghost.data import labels
 from unghost.data.query import require_own_names
-from unghost.data.sources import Source, open_source
+from unghost.data.sources import Columns, Source, SourceLike, open_source
 from unghost.data.strangers import warn_of_strangers
 from unghost.data.truth import Truth
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
@@ -35,11 +35,13 @@ _MOST_IMAGES_A_SHARD, _MOST_BYTES_A_SHARD, _BYTES_A_ROW = 256, 2**27, 100
 
 def run(
     explainer: Explainer,
-    images: Location | Iterable[Location],
+    images: SourceLike,
     prompts: str | Iterable[str] | None = None,
     *,
     out: Location,
     image_root: Location | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
     folder_labels: bool = False,
     prune: bool = False,
     keep_maps: int | None = None,
@@ -56,10 +58,13 @@ def run(
 
     Args:
         explainer: The model.
-        images: A folder, a glob, a list of paths, a manifest, a COCO file or WebDataset shards.
+        images: A folder, a glob, a list of paths, a manifest, a COCO file, or WebDataset or Parquet
+            shards, here or at a URL; or an object of the datasets library.
         prompts: For every image, besides any of its own in a manifest. By default, the labels.
         out: A folder, or a URL that fsspec or pyarrow writes.
         image_root: Where the images of a manifest or a COCO file are, if not beside it.
+        image_column: For Parquet with images and for objects, where the columns' names do not tell.
+        label_column: Likewise.
         folder_labels: Label each image with the name of its top folder.
         prune: Drop the rows of finished images that the input no longer has, and do not refuse.
         keep_maps: Store the maps of only this many prompts for each image, the most present.
@@ -82,7 +87,10 @@ def run(
     schedule = Schedule(prune, shard_size, ray, workers)
     batch_size = count_or_none(batch_size, "batch_size")
     memory_mb = count_or_none(memory_mb, "memory_mb")
-    source = open_source(images, image_root=image_root, folder_labels=folder_labels)
+    columns = Columns(image_column, label_column)
+    source = open_source(
+        images, image_root=image_root, folder_labels=folder_labels, columns=columns
+    )
     storage, (shared, every) = Storage(out), _prompts(source, prompts)
     parts: list[str] = []
     if within is not None:
@@ -94,7 +102,7 @@ def run(
     orders = Orders(len(shared), rows, keep_maps, batch_size, memory, segment, parts, truth)
     job = _PromptJob(explainer, options, every, within, orders)
     schedule.carry_out(job, Questions(every, len(shared), truth), source, storage)
-    return Run(storage)
+    return Run(storage, source.root)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from unghost._utils.errors import UnghostError
+from unghost.data.files import joined
 from unghost.data.sources import Item, Reader, Source, decode, readers
 from unghost.runs.questions import Asking, own_prompts
 from unghost.runs.shards import ImageEntry, Ledger
@@ -13,6 +14,7 @@ from unghost.runs.stamps import Stamps
 
 GONE, UNREADABLE = "no longer listed", "no longer readable"
 ASKED_OTHERWISE, NAMESAKE = "listed with other {}", "another photo in another place"
+MOSTLY_NEW = "another photo, as in most rows"
 
 
 class Work(NamedTuple):
@@ -83,9 +85,15 @@ class Matches:
                 self.losses[GONE].append(entry.id)
             elif entry.id in bad:
                 self.losses[UNREADABLE].append(entry.id)
-            elif self._checksums.get(entry.id) != entry.checksum and (
-                _place(earlier_root, entry.file) != _place(root, item.file)
-            ):
+            elif self._checksums.get(entry.id) == entry.checksum:
+                continue
+            elif self._source.in_rows:
+                # A row has no place. Where one is removed, the next moves up and takes its id.
+                if entry.id in self.work:
+                    self.losses[GONE].append(entry.id)
+                elif len(rest) > len(self.work):
+                    self.losses[MOSTLY_NEW].append(entry.id)
+            elif _place(earlier_root, entry.file) != _place(root, item.file):
                 self.losses[NAMESAKE].append(entry.id)
 
 
@@ -94,7 +102,8 @@ def _key(entry: ImageEntry) -> tuple[str, str]:
 
 
 def _place(root: str, file: str) -> str:
-    return os.path.realpath(os.path.join(root, file))
+    path = joined(root, file)
+    return os.path.realpath(path) if isinstance(path, str) else path.as_posix()
 
 
 def unreadable(root: str, items: Sequence[Item]) -> dict[str, str]:

@@ -6,16 +6,17 @@ change at any later moment shows.
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import xxhash
 
 from unghost._utils.errors import UnghostError
-from unghost._utils.loops import progress
-from unghost._utils.storage import Storage
+from unghost._utils.loops import batched, progress
+from unghost._utils.storage import Storage, is_url
 from unghost.data.files import on_disk
+from unghost.data.remote import Remote
 from unghost.data.sources import Item, readers
 from unghost.runs import shards
 
@@ -25,6 +26,7 @@ Stamp = int | None  # `None` vouches for nothing
 _TICK_NS, _COARSE_TICK_NS = 50 * 10**6, 2 * 10**9
 _SEAL_BYTES = 8
 _MANY_IMAGES = 1000
+_REQUESTS_AT_ONCE = 16
 
 
 class Stamps:
@@ -93,9 +95,24 @@ class Stamps:
         return _stamp(mark and f"{self._storage}/{name} {facts['size']} {mark}")
 
 
-def of_images(root: str, items: Iterable[Item]) -> list[Stamp]:
-    state = lru_cache(1)(lambda file: _state(on_disk(root, file)))  # once for a tar
-    return [_stamp(state(item.file), item.span) for item in items]
+def of_images(root: str, items: Sequence[Item]) -> list[Stamp]:
+    def state(file: str) -> str | None:
+        try:
+            path = on_disk(root, file)
+            if not isinstance(path, Remote):
+                return _state(path)
+            return (version := path.version()) and f"{path} {version}"
+        except UnghostError:  # reading it says why
+            return None
+
+    found = []
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        for some in batched(items, _MANY_IMAGES):
+            files = dict.fromkeys(item.file for item in some)  # once for a tar or a table
+            each = pool.map(state, files) if is_url(root) else map(state, files)
+            states = dict(zip(files, each, strict=True))
+            found += [_stamp(states[item.file], item.span) for item in some]
+    return found
 
 
 def _state(path: str) -> str | None:

@@ -9,7 +9,11 @@ from unghost import UnghostError
     [
         ("gone", {}, "does not exist"),
         ("set/images", {}, "no known layout.*imagenet-seg.*partimagenet.*voc.*folder.*coco"),
-        ("set", {"format": "yolo"}, "choose from coco, folder, imagenet-seg, partimagenet, voc"),
+        (
+            "set",
+            {"format": "yolo"},
+            "choose from coco, folder, imagenet-seg, parquet, partimagenet, voc",
+        ),
         ("set", {"format": "voc"}, "not in the voc layout"),
         ("set", {"images": "gone"}, "'gone' does not exist"),
         ("set", {"images": "set/instances.json"}, "is a file"),

@@ -64,9 +64,8 @@ def test_every_spelling_reads_the_same(name, content):
 def test_parquet():
     pq.write_table(pa.Table.from_pylist([{"n": 1, **row} for row in RECORDS]), "m.parquet")
     assert rows(open_source("m.parquet")) == EXPECTED
-    pq.write_table(pa.Table.from_pylist([{"image": {"bytes": b"", "path": "a"}}]), "m.parquet")
-    with pytest.raises(UnghostError, match="holds images, not their paths"):
-        open_source("m.parquet")
+    pq.write_table(pa.Table.from_pylist([{"hash": b"1", **row} for row in RECORDS]), "m.parquet")
+    assert rows(open_source("m.parquet")) == EXPECTED
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_folder_labels(files, given):
         ([Image.new("L", (1, 1))], {}, "not a path"),
         ("gone", {}, "does not exist"),
         ("gone/*.jpg", {}, "does not exist"),
-        ("s3://bucket/images", {}, "is a URL"),
+        ("https://example.invalid/images", {}, "is a URL"),
         ("d/*.gif", {}, "gives no images"),
         ("phone", {}, "x.heic: Pillow does not read"),
         ("{0..9999999999}.tar", {}, "check its braces"),

@@ -1,18 +1,17 @@
 """What every labelled dataset offers, whatever its layout on disk."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from types import MappingProxyType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from PIL import Image
 
 from unghost._utils.errors import UnghostError
-from unghost.data.files import describe, on_disk
+from unghost.data.files import describe, is_file, on_disk
 
 _T = TypeVar("_T")
 
@@ -89,13 +88,14 @@ def inside(folder: Path, file_name: str) -> Path:
             f"{describe(file_name)} points outside {describe(folder)}; "
             "make the name relative to that folder."
         )
-    return Path(on_disk(folder, file_name))
+    path = on_disk(folder, file_name)
+    return Path(path) if isinstance(path, str) else cast(Path, path)
 
 
 def folder_holding(names: Sequence[str], places: list[Path], *, given: bool) -> Path:
     """Return the first of the places that holds any of the files."""
     for place in places:
-        if not names or any(os.path.isfile(on_disk(place, name)) for name in names):
+        if not names or any(is_file(on_disk(place, name)) for name in names):
             return place
     raise no_images(names, places, given)
 

@@ -17,7 +17,7 @@ from unghost.data.datasets.masks import Instance, UprightImage
 from unghost.data.datasets.parents import descendants, parent_key
 from unghost.data.datasets.places import ImageFolder, find_images
 from unghost.data.datasets.shapes import decode_mask
-from unghost.data.files import describe, warn
+from unghost.data.files import describe, size_of, warn
 from unghost.data.text import parse_json, read_text, visible
 
 UNKNOWN_CATEGORY = "its category_id is not among the categories, so no class is known to be absent"
@@ -289,7 +289,7 @@ class Instances:
 
 def read_json(path: Path) -> Any:
     """Parse a JSON file of any size."""
-    return parse_json(read_text(path, limit=path.stat().st_size), describe(path))
+    return parse_json(read_text(path, limit=size_of(path)), describe(path))
 
 
 def _key(value: Any) -> str:

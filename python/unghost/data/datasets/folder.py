@@ -16,7 +16,7 @@ from unghost.data.datasets.masks import (
     read_binary,
     read_class_list,
 )
-from unghost.data.files import describe, existing_folder, scan
+from unghost.data.files import address, describe, existing_folder, scan
 from unghost.data.images import image_suffixes
 from unghost.data.words import read_words
 
@@ -108,7 +108,7 @@ def _pictures(folder: Path, prefix: str, skipped: list[Skipped]) -> dict[str, Pa
     """Return the image files by relative path, and add the other files to `skipped`."""
     found: dict[str, Path] = {}
     suffixes = image_suffixes()
-    for stored in scan(str(folder)):
+    for stored in scan(address(folder)):
         file, name = folder / stored, unicodedata.normalize("NFC", stored)
         if file.suffix.lower() not in suffixes:
             skipped.append(Skipped(prefix + name, "its suffix is not an image's"))

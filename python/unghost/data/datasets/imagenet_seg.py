@@ -9,7 +9,7 @@ import numpy as np
 
 from unghost._utils.errors import UnghostError, import_extra
 from unghost.data.datasets.base import Dataset, Sample, Skipped, look_up
-from unghost.data.files import describe
+from unghost.data.files import describe, open_file
 from unghost.data.images import load_image
 from unghost.data.wordnet import NOUN_ID
 
@@ -68,8 +68,8 @@ class ImageNetSeg(Dataset):
     def _open(self, problem: str) -> Iterator[Any]:
         h5py = import_extra("h5py", "imagenet-seg")
         try:
-            # Locks fail on many network folders, and a reader needs none.
-            with h5py.File(self._path, "r", locking=False) as file:
+            # From a stream it takes no lock, which fails on many network folders.
+            with open_file(self._path) as stream, h5py.File(stream, "r") as file:
                 yield file
         except _DAMAGE as error:
             raise UnghostError(

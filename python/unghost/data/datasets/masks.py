@@ -1,5 +1,7 @@
 """Masks kept as PNG files, binary or indexed, and lining masks up with a turned photo."""
 
+import io
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,8 +12,8 @@ from PIL import Image, UnidentifiedImageError
 
 from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Sample, Skipped, is_background
-from unghost.data.files import describe, open_file
-from unghost.data.images import check_size, decoding, load_image, upright_turn
+from unghost.data.files import describe, open_file, reading
+from unghost.data.images import check_size, decode, decoding, upright_turn
 from unghost.data.text import read_text
 
 _IGNORED = 255
@@ -35,9 +37,11 @@ class UprightImage:
 
     @classmethod
     def open(cls, path: Path) -> "UprightImage":
-        image = load_image(path)
+        with reading(path), open_file(path) as stream:
+            content = stream.read()
+        image = decode(content, os.fspath(path))
         try:
-            with Image.open(path) as stored:
+            with Image.open(io.BytesIO(content)) as stored:
                 return cls(path, image, upright_turn(stored))
         except UnidentifiedImageError:  # a TIFF that only load_image reads
             return cls(path, image, None)
@@ -170,6 +174,10 @@ def read_class_list(path: Path) -> dict[int, str]:
         raise UnghostError(
             f"{source} starts at 1 with background; number it as the masks do, from 0."
         )
+    return without_ignored(names)
+
+
+def without_ignored(names: dict[int, str]) -> dict[int, str]:
     if len(names) > 1 and _IGNORED_NAMES.fullmatch(names.get(_IGNORED, "")):
         del names[_IGNORED]
     return names

@@ -1,6 +1,5 @@
 """Where a COCO file's images are, though their names may keep a labelling server's path."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from urllib.parse import unquote
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data.datasets.base import no_images
-from unghost.data.files import describe, on_disk
+from unghost.data.files import Place, describe, is_file, is_folder, joined, on_disk, size_of
 
 # All of a path up to its last step out of a folder: a root, a drive, a host or "..".
 _OUTSIDE = re.compile(r"(.*/)?\.\./|[A-Za-z][\w+.-]*://[^/]*/|([A-Za-z]:|~)?/+")
@@ -55,17 +54,17 @@ def find_images(
     if not names:
         return ImageFolder(places[0])
     tried = []
-    for place in filter(Path.is_dir, dict.fromkeys(places)):
+    for place in filter(is_folder, dict.fromkeys(places)):
         foreign, taken = dict[str, str](), set[str]()
         for name, url in names.items():
             if _OUTSIDE.match(name):
                 foreign[name] = name
-            elif url and not os.path.isfile(on_disk(place, name)):
+            elif url and not is_file(on_disk(place, name)):
                 foreign[name] = url
             else:
                 taken.add(name)
         folder = _resolve(place, foreign, taken, listed_in and listed_in.parent)
-        if any(os.path.isfile(on_disk(place, name)) for name in taken):
+        if any(is_file(on_disk(place, name)) for name in taken):
             return folder
         tried.append(folder)
     if (best := max(tried, key=lambda each: each.depth, default=None)) and best.depth:
@@ -83,7 +82,7 @@ def _resolve(
     for name, end in _ends(place, foreign).items():
         if end is None:
             folder.moved[name] = None
-        elif start and _differ(os.path.join(start, foreign[name]), on_disk(place, end)):
+        elif start and _differ(joined(start, foreign[name]), on_disk(place, end)):
             folder.doubts[name] = (
                 f"{describe(name)} and {describe(place / end)} are different files; "
                 "pass the folder of the images that were labelled."
@@ -109,10 +108,10 @@ def _ends(place: Path, foreign: Mapping[str, str]) -> dict[str, str | None]:
     A path that is found shows which of the server's folders the place is a copy of. That then
     holds for the paths round it, so that a missing photo is never replaced by its namesake.
     """
-    is_folder = cache(lambda name: os.path.isdir(on_disk(place, name)))
+    has_folder = cache(lambda name: is_folder(on_disk(place, name)))
 
     def exists(end: str) -> bool:
-        return is_folder(end.rpartition("/")[0]) and os.path.isfile(on_disk(place, end))
+        return has_folder(end.rpartition("/")[0]) and is_file(on_disk(place, end))
 
     cuts = {name: _cuts(path) for name, path in foreign.items()}
     found = (next((head for head, end in own if exists(end)), None) for own in cuts.values())
@@ -138,5 +137,5 @@ def _cuts(path: str) -> list[tuple[str, str]]:
     return [(path[:i], path[i:]) for i in places]
 
 
-def _differ(named: str, found: str) -> bool:
-    return os.path.isfile(named) and os.path.getsize(named) != os.path.getsize(found)
+def _differ(named: Place, found: Place) -> bool:
+    return is_file(named) and size_of(named) != size_of(found)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, inside, look_up
 from unghost.data.datasets.masks import indexed_sample
-from unghost.data.files import describe
+from unghost.data.files import describe, open_file
 from unghost.data.text import read_text
 
 # In the order of their values, from 1.
@@ -64,8 +64,9 @@ class Voc(Dataset):
             return sample
         # A difficult object is void in the mask, and only this list has its class.
         try:
-            objects = ElementTree.parse(listed).iterfind("object/name")
-        except (ElementTree.ParseError, OSError, LookupError, ValueError) as error:
+            with open_file(listed) as stream:
+                objects = ElementTree.parse(stream).iterfind("object/name")
+        except (ElementTree.ParseError, UnghostError, OSError, LookupError, ValueError) as error:
             reason = f"it cannot be read ({error}), so no class is known to be absent"
             return replace(sample, checked=frozenset(), skipped=(Skipped(listed.name, reason),))
         names = {"".join((each.text or "").split()) for each in objects}

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from unghost._utils.errors import UnghostError
+from unghost.data.files import warn
 from unghost.data.labels import check_prompt
 from unghost.data.sources.items import escaped
 from unghost.data.text import visible
@@ -30,6 +31,11 @@ def entries(cell: Any, whole: bool = False) -> tuple[str, ...] | None:
     if cell is None or cell != cell:  # pandas writes NaN for a missing value
         return None
     return _cleaned(cell if isinstance(cell, list) else [cell])
+
+
+def warn_of_numbers(classes: tuple[str, ...], shown: str) -> None:
+    if classes and all(name.lstrip("-").isdecimal() for name in classes):
+        warn(f"{shown}: its labels are numbers, which match no prompt; write the classes' names.")
 
 
 @lru_cache(maxsize=4096)  # so that rows with the same cell share one tuple

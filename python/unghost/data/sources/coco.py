@@ -9,6 +9,7 @@ from unghost._utils.errors import UnghostError
 from unghost.data import tables
 from unghost.data.datasets.base import Skipped
 from unghost.data.datasets.coco import UNKNOWN_CATEGORY, Instances, image_folder
+from unghost.data.files import address
 from unghost.data.sources.items import Item, Source, escaped
 from unghost.data.sources.statements import TextColumns
 
@@ -57,7 +58,7 @@ def open_coco(
             )
         items.append(item)
     skipped = [Skipped(escaped(each.item), each.reason) for each in skipped]
-    return Source(str(folder.path), items, _escaped(instances.classes), skipped)
+    return Source(address(folder.path), items, _escaped(instances.classes), skipped)
 
 
 def _statements(

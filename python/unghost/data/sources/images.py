@@ -10,9 +10,12 @@ from typing import TypeAlias
 from PIL import Image
 
 from unghost._utils.errors import UnghostError
+from unghost._utils.storage import is_url
 from unghost.data.datasets import Skipped
 from unghost.data.files import on_disk
 from unghost.data.images import ImageLike, decode, load_image
+from unghost.data.remote import public
+from unghost.data.sources.hugging_face import is_hugging_face
 from unghost.data.sources.items import Item, Reader, readers
 from unghost.data.sources.opening import PathLike, names_one_image, open_several, open_source
 from unghost.data.sources.shuffled import Shuffled
@@ -26,7 +29,7 @@ class NamedImage:
     load: Callable[[], Image.Image]
     """Returns upright RGB or raises `UnghostError`: in any thread, any number of times."""
     path: str | None = None
-    """Its file, unless it is in memory or in a tar."""
+    """Its file, unless it is in memory, in a tar or a table, or at a URL."""
     prompts: tuple[str, ...] = ()
     labels: tuple[str, ...] | None = None
 
@@ -63,8 +66,8 @@ class Images:
             yield entry if isinstance(entry, NamedImage) else self._named(entry, next(reads))
 
     def _named(self, item: Item, read: Reader) -> NamedImage:
-        path = None if item.span else on_disk(self._root, item.file)
-        name = path or item.id
+        place = None if item.span else on_disk(self._root, item.file)
+        name, path = os.fspath(place or item.id), place if isinstance(place, str) else None
         return NamedImage(item.id, lambda: decode(read(), name), path, item.prompts, item.labels)
 
 
@@ -73,7 +76,7 @@ def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Im
 
     A list gives an image for each of its images and image files, in order, with any repeats.
     """
-    if isinstance(images, str | os.PathLike):
+    if isinstance(images, str | os.PathLike) or is_hugging_face(images):
         source = open_source(images, image_root=image_root)
         return Images(source.root, source.items, source.skipped)
     is_one_image = isinstance(images, bytes) or getattr(images, "ndim", 4) < 4
@@ -96,8 +99,8 @@ def open_images(images: ImagesLike, *, image_root: PathLike | None = None) -> Im
     for number, image in enumerate(given, 1):
         if not isinstance(image, str | os.PathLike):
             entries.append(NamedImage(f"image {number}", partial(load_image, image)))
-        elif names_one_image(image):
-            path = os.path.expanduser(image)
+        elif is_url(image) or names_one_image(image):
+            path = public(os.path.expanduser(image))
             entries.append(NamedImage(path, partial(load_image, image), path))
         else:
             source = open_several([image])

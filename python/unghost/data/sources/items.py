@@ -1,4 +1,4 @@
-"""What a source lists, and the bytes of each item, from a file or a tar. Nothing is extracted."""
+"""What a source lists, and the bytes of each item, from a file, a tar or a table."""
 
 import bz2
 import gzip
@@ -9,7 +9,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -19,7 +19,9 @@ from typing import IO, Any, NoReturn, Self
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data.datasets.base import Skipped
-from unghost.data.files import describe, on_disk, open_file, reading
+from unghost.data.files import Place, describe, joined, on_disk, open_file, reading
+from unghost.data.remote import Remote
+from unghost.data.sources.parquet import Cursor, is_parquet, open_parquet
 
 MAX_IMAGE_BYTES = 512 * 2**20
 
@@ -40,7 +42,10 @@ class Item:
     file: str
     """Relative to `Source.root`, or absolute. As `os.fsdecode` gives it, so not always UTF-8."""
     span: tuple[int, int] | None = None
-    """The offset and size of a tar member, counted after decompression."""
+    """The offset and size of its bytes in a tar, after decompression, or in an Arrow file.
+
+    In a Parquet file, its row and the number of its column.
+    """
     prompts: tuple[str, ...] = ()
     """This image's own, from a manifest."""
     labels: tuple[str, ...] | None = None
@@ -56,13 +61,25 @@ class Item:
 @dataclass(frozen=True)
 class Source:
     root: str
-    """An absolute folder."""
+    """An absolute folder, or a URL with any credentials."""
     items: list[Item]
     """In a stable order."""
     classes: tuple[str, ...]
     """COCO's categories, or the distinct labels."""
     skipped: list[Skipped]
     """Problems found while listing."""
+    in_rows: bool = False
+    """Whether the images are a table's rows, whose ids may say no more than their order."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """A reader that has its bytes already, and so works on any machine."""
+
+    content: bytes
+
+    def __call__(self) -> bytes:
+        return self.content
 
 
 def escaped(name: str) -> str:
@@ -89,44 +106,79 @@ def readers(root: str, items: Iterable[Item]) -> Iterator[Reader]:
     """Yield, for each item, a function that returns its bytes or raises `UnghostError`.
 
     One thread iterates; any thread may call the functions, at any later time. They do the reading,
-    except from a compressed tar, which the iteration reads: keep its items in the listed order.
+    except from Parquet and from a tar that is compressed or at a URL, which the iteration reads:
+    keep their items in the listed order.
     """
     for (file, is_file), group in groupby(items, lambda item: (item.file, item.span is None)):
         if is_file:
             yield from (partial(_read_file, root, file) for _ in group)
-        elif is_compressed(path := os.path.join(root, file)):
+        elif is_parquet(file):
+            yield from _from_parquet(joined(root, file), group)
+        elif isinstance(path := joined(root, file), Remote) or is_compressed(path):
             yield from _in_one_pass(path, group)
         else:
             yield from (partial(_read_plain_member, path, item) for item in group)
 
 
 def _read_file(root: str, file: str) -> bytes:
-    path = file if is_url(file) else on_disk(root, file)
+    if isinstance(path := on_disk(root, file), Remote):
+        _check_size(size := path.size(), path)
+        return path.read(0, size)
+    if is_url(path):
+        raise UnghostError(
+            f"{describe(path)} is a URL outside the input's own store; pass its bucket as "
+            "image_root (--images), or download it."
+        )
     with reading(path), open_file(path, regular=True) as stream:
         _check_size(os.fstat(stream.fileno()).st_size, path)
         return stream.read()
 
 
-def is_compressed(tar: str) -> bool:
+def held(read: Reader) -> Reader:
+    """Read now. A failure is kept for whoever calls."""
+    try:
+        return Held(read())
+    except UnghostError as error:
+        return partial(_fail, str(error))
+
+
+def _from_parquet(path: Place, items: Iterable[Item]) -> Iterator[Reader]:
+    with ExitStack() as stack:
+        try:
+            cursor = Cursor(stack.enter_context(open_parquet(path)), path)
+        except UnghostError as error:
+            failure = partial(_fail, str(error))
+            yield from (failure for _ in items)
+            return
+        yield from (held(partial(cursor.read, *item.span)) for item in items if item.span)
+
+
+def is_compressed(tar: Place) -> bool:
     try:
         with _open_tar(tar) as stream:
             return not isinstance(stream, io.BufferedReader)
-    except _DAMAGE:
+    except (UnghostError, *_DAMAGE):
         return False  # each reader meets the error again, and reports it
 
 
-def _in_one_pass(path: str, items: Iterable[Item]) -> Iterator[Reader]:
-    with _open_tar(path) as stream:
+def _in_one_pass(path: Place, items: Iterable[Item]) -> Iterator[Reader]:
+    with ExitStack() as stack:
+        try:
+            stream = stack.enter_context(_open_tar(path))
+        except UnghostError as error:
+            failure = partial(_fail, str(error))
+            yield from (failure for _ in items)
+            return
         for item in items:
             try:
-                yield partial(bytes, _read_member(stream, item))
+                yield Held(_read_member(stream, item))
             except UnghostError as error:
                 yield partial(_fail, str(error))
                 if error.__cause__:  # nothing after damage can be decompressed
                     stream.close()
 
 
-def _read_plain_member(path: str, item: Item) -> bytes:
+def _read_plain_member(path: Place, item: Item) -> bytes:
     with open_file(path, regular=True) as stream:
         return _read_member(stream, item)
 
@@ -148,7 +200,7 @@ def _read_member(stream: IO[bytes], item: Item) -> bytes:
     return data
 
 
-def _check_size(size: int, name: str) -> None:
+def _check_size(size: int, name: Place) -> None:
     if size > MAX_IMAGE_BYTES:
         raise UnghostError(
             f"{describe(name)} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB for an image file; "
@@ -165,7 +217,7 @@ def is_tar(name: str) -> bool:
 
 
 @contextmanager
-def _open_tar(path: str) -> Iterator[IO[bytes]]:
+def _open_tar(path: Place) -> Iterator[IO[bytes]]:
     """Yield a tar's plain bytes."""
     with open_file(path, regular=True) as stream:
         start = stream.read(tarfile.BLOCKSIZE)
@@ -185,7 +237,7 @@ def list_tar(
     """The images in the order they are stored, up to any damage. `is_image` is given their ids."""
     items: dict[str, Item] = {}
     try:
-        for member in _members(os.path.join(root, file)):
+        for member in _members(joined(root, file)):
             name = tidy(member.name).lstrip("/")
             hidden = any(part.startswith(".") and part != ".." for part in name.split("/"))
             if member.isdir() or hidden or not is_image(f"{file}/{name}"):
@@ -219,7 +271,7 @@ class _StrictMember(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def _members(path: str) -> Iterator[tarfile.TarInfo]:
+def _members(path: Place) -> Iterator[tarfile.TarInfo]:
     with (
         _open_tar(path) as stream,
         tarfile.TarFile(fileobj=stream, tarinfo=_StrictMember, encoding="utf-8") as archive,

@@ -12,7 +12,7 @@ from unghost._utils.errors import UnghostError
 from unghost.data.datasets import Dataset, Skipped, detect, open_dataset
 from unghost.data.datasets.base import look_up
 from unghost.data.datasets.coco import annotation_files
-from unghost.data.files import describe, existing_path, open_file, reading
+from unghost.data.files import address, describe, existing_path, open_file, reading
 from unghost.data.sources.images import Images
 from unghost.data.sources.items import Source
 from unghost.data.sources.manifest import MANIFEST_SUFFIXES
@@ -49,7 +49,7 @@ def open_labelled(
     least_share = fraction(least_share, "least_share")
     with reading(path):
         if is_pattern(os.path.expanduser(path)) or _is_manifest(location := existing_path(path)):
-            return _open_listed(os.fspath(path), images, split)
+            return _open_listed(address(path), images, split)
         if not location.is_dir() or _has_masks(location, images is not None):
             return _by_largest_mask(open_dataset(path, images=images, split=split), least_share)
         if images is not None:
@@ -73,7 +73,9 @@ def _open_listed(path: str, images: PathLike | None, split: str | None) -> Label
     source = open_source(path, image_root=images, folder_labels=is_glob)
     if not source.classes:
         raise UnghostError(f"{describe(path)} has no labels; add a column called 'label'.")
-    return _by_only_label(Path(source.root if is_glob else path).name, source, "it has no label")
+    return _by_only_label(
+        existing_path(source.root if is_glob else path).name, source, "it has no label"
+    )
 
 
 def _open_class_folders(path: Path, split: str | None) -> Labelled:
@@ -81,7 +83,8 @@ def _open_class_folders(path: Path, split: str | None) -> Labelled:
     root = _below_images(path)
     split = _choose_split(root, split)
     root = root if split is None else _below_images(root / split)
-    source = labelled_by_folder(open_source(root))
+    if not (source := open_source(root)).in_rows:
+        source = labelled_by_folder(source)
     if not source.classes:
         raise UnghostError(
             f"{describe(root)} has no labelled images; put each in a folder named after its "
@@ -96,7 +99,9 @@ def _has_masks(folder: Path, images_elsewhere: bool) -> bool:
     # Without images/ beside it, masks/ is a class like any other.
     if format == "folder" and (images_elsewhere or (folder / "images").is_dir()):
         return True
-    return format not in (None, "folder", "coco") or any(map(_is_coco, annotation_files(folder)))
+    return format not in (None, "folder", "coco", "parquet") or any(
+        map(_is_coco, annotation_files(folder))
+    )
 
 
 def _is_coco(file: Path) -> bool:

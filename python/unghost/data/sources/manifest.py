@@ -12,9 +12,10 @@ from unghost._utils.errors import UnghostError
 from unghost._utils.storage import is_url
 from unghost.data import tables
 from unghost.data.datasets.base import Skipped
-from unghost.data.files import describe, open_file, suffix_of, warn
+from unghost.data.files import address, describe, joined, open_file, size_of, suffix_of
 from unghost.data.images import image_suffixes
-from unghost.data.sources.cells import MAYBE_EMPTY, entries
+from unghost.data.remote import is_store, public
+from unghost.data.sources.cells import MAYBE_EMPTY, entries, warn_of_numbers
 from unghost.data.sources.coco import is_coco, open_coco
 from unghost.data.sources.items import Item, Source, distinct_labels, escaped, tidy
 from unghost.data.sources.statements import TextColumns
@@ -35,12 +36,12 @@ _RECORD_A_LINE = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 _WHOLE_DOCUMENT = re.compile(r"\s*(\[|\{[ \t]*\n)")
 
 
-def open_manifest(path: str, image_root: str | None, texts: TextColumns | None = None) -> Source:
+def open_manifest(path: Path, image_root: str | None, texts: TextColumns | None = None) -> Source:
     """Open a manifest, or a COCO file."""
-    shown, suffix = describe(path), suffix_of(path)
+    shown, suffix = describe(path), suffix_of(path.name)
     roles = ("image", *texts.roles) if texts else _ROLES
-    with open_file(path, regular=True) as stream:
-        if os.fstat(stream.fileno()).st_size > MAX_MANIFEST_BYTES:
+    with open_file(path, regular=True):
+        if size_of(path) > MAX_MANIFEST_BYTES:
             raise UnghostError(
                 f"{shown} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB for a manifest; "
                 "split it, or drop the columns that are not needed."
@@ -58,23 +59,22 @@ def open_manifest(path: str, image_root: str | None, texts: TextColumns | None =
             records = tables.json_line_records(text, roles, shown)
         elif is_coco(document := parse_json(text, shown)):
             del text
-            return open_coco(Path(os.path.abspath(path)), document, image_root, texts)
+            return open_coco(path, document, image_root, texts)
         else:
             is_record = isinstance(document, dict) and any(
                 _names_images(key) and isinstance(value, str) for key, value in document.items()
             )
             records = tables.json_records([document] if is_record else document, roles, shown)
 
-    root = image_root or os.path.dirname(os.path.abspath(path))
-    items, skipped = _merge(records, escaped(os.path.basename(path)), root, texts)
-    if image_root and items and all(os.path.isabs(i.file) or is_url(i.file) for i in items):
+    root = image_root or address(path.parent)
+    items, skipped = _merge(records, escaped(path.name), root, texts)
+    if image_root and items and all(joined(root, i.file) == i.file for i in items):
         raise UnghostError(
             f"{shown} has no relative paths, so it has no use for a folder of images "
             "(image_root, --images); leave that out."
         )
     classes = distinct_labels(items)
-    if classes and all(name.lstrip("-").isdecimal() for name in classes):
-        warn(f"{shown}: its labels are numbers, which match no prompt; write the classes' names.")
+    warn_of_numbers(classes, shown)
     return Source(root, items, classes, skipped)
 
 
@@ -128,7 +128,8 @@ def _merge(
     records: Iterable[Record], name: str, root: str, texts: TextColumns | None
 ) -> tuple[list[Item], list[Skipped]]:
     """Make one item of all the records that name an image, by a relative or an absolute path."""
-    start = escaped(unicodedata.normalize("NFC", os.path.join(root, "").replace(os.sep, "/")))
+    folder = public(root).partition("?")[0] if is_url(root) else root
+    start = escaped(unicodedata.normalize("NFC", os.path.join(folder, "").replace(os.sep, "/")))
     groups: dict[str, list[Item]] = {}
     skipped = []
     for record in records:
@@ -156,6 +157,7 @@ def _item(record: Record, texts: TextColumns | None) -> Item:
         raise UnghostError(record.problem or "it names no image")
     if not is_url(file):
         file = tidy(file.replace("\\", "/"))
+    file = public(file) if is_store(file) else file
     id = escaped(unicodedata.normalize("NFC", file))
     file = os.path.expanduser(file) if file.startswith("~/") else file
     if texts:
