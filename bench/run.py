@@ -3,6 +3,7 @@
 python bench/run.py speed FOLDER_OF_PHOTOS   # ends with `host`
 python bench/run.py host FOLDER_OF_PHOTOS
 python bench/run.py growth
+python bench/run.py tables
 python bench/run.py resume
 python bench/run.py tar
 """
@@ -10,6 +11,7 @@ python bench/run.py tar
 import io
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import tarfile
@@ -147,6 +149,52 @@ def growth(scratch: Path) -> None:
         )
 
 
+def tables(scratch: Path) -> None:
+    """Peak memory at ten times the size. Each form and size runs in a new process."""
+    import datasets
+
+    model, peaks = _save_small_model(scratch), {}
+    for size in (300, 3_000):
+        data = datasets.Dataset.from_generator(
+            _noise_rows,
+            datasets.Features({"image": datasets.Image()}),
+            str(scratch / "made"),
+            gen_kwargs={"count": size},
+        )
+        data.to_parquet(scratch / f"{size}.parquet", batch_size=100)  # as the hub's row groups
+        data.save_to_disk(scratch / str(size))
+        print(f"{size:,} images take {(scratch / f'{size}.parquet').stat().st_size / 1e6:.0f} MB")
+        for form in ("Parquet", "shuffled Dataset", "IterableDataset"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                seconds, peak = process.submit(_measure_table, model, form, size).result()
+            growth = peak / peaks.setdefault(form, peak) - 1
+            print(f"{form}: {seconds:.1f} s; peak memory {peak:.0f} MB ({growth:+.1%})", flush=True)
+
+
+def _noise_rows(count: int) -> Iterator[dict[str, Any]]:
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        noise = Image.fromarray(rng.integers(0, 256, (192, 256, 3), np.uint8))
+        noise.save(file := io.BytesIO(), "PNG", compress_level=0)
+        yield {"image": {"bytes": file.getvalue(), "path": f"{number}.png"}}
+
+
+def _measure_table(model: Path, form: str, size: int) -> tuple[float, float]:
+    import datasets
+
+    scratch = model.parent
+    os.environ["UNGHOST_CACHE_DIR"] = str(scratch / f"cache {form} {size}")
+    explainer, data = unghost.Explainer.from_pretrained(model), str(scratch / f"{size}.parquet")
+    if form == "shuffled Dataset":
+        data = datasets.load_from_disk(scratch / str(size)).shuffle(0)
+    elif form == "IterableDataset":
+        data = datasets.IterableDataset.from_parquet(data, cache_dir=str(scratch / "made"))
+    start = time.perf_counter()
+    result = unghost.run(explainer, data, FEW, out=scratch / f"out {form} {size}")
+    assert result.summary["images"] == size
+    return time.perf_counter() - start, _peak_megabytes()
+
+
 def _save_small_model(scratch: Path) -> Path:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from support.tiny_models import transformers_siglip
@@ -236,6 +284,7 @@ def _peak_megabytes() -> float:
 
 if __name__ == "__main__":
     benchmarks = {"speed": speed, "host": host, "growth": growth, "resume": resume, "tar": tar}
+    benchmarks["tables"] = tables
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
     print(machine())

@@ -14,6 +14,7 @@ import unghost
 from support.audits import CAPTIONS, LISTED, SIZES, write_photos, write_table
 from support.pickling_pool import any_cluster  # noqa: F401
 from support.runs import killed_after, results, snapshot, stamps
+from support.tables import write_parquet
 from support.tiny_lvlms import llava, smolvlm
 from unghost import ChatExplainer, UnghostError
 from unghost.chat.methods import DEFAULT_METHOD, METHODS
@@ -311,3 +312,12 @@ def test_a_mistake_is_named_before_the_model_loads(run_cli, table, arguments, me
     ran = run_cli("audit", *arguments.split(), "--model", "./no-such-model")
     (line,) = ran.err.splitlines()
     assert (ran.status, message in line) == (2, True), line
+
+
+def test_parquet_that_holds_the_photos(start, photos, table):
+    rows = pd.read_csv(table).to_dict("records")
+    first = list({row["image"]: row for row in rows}.values())[:2]
+    held = [row | {"jpg": (photos / row["image"]).read_bytes()} for row in first]
+    expected = start("paths", images=write_parquet(photos / "paths.parquet", first)).table
+    assert start(images=write_parquet(photos.parent / "held.parquet", held)).table == expected
+    assert len(expected)

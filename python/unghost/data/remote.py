@@ -144,8 +144,15 @@ class Remote(Virtual):
         return ["/".join(n) for n in sorted(names) if all(p and p[0] != "." for p in n)]
 
     def read(self, start: int, end: int) -> bytes:
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        if start >= end:
+            return b""
         with self._asking() as (filesystem, path):
-            return bytes(filesystem.cat_file(path, start=start, end=end)) if start < end else b""
+            if isinstance(filesystem, ArrowFSWrapper):  # whose cat_file cannot start at 0
+                with filesystem.fs.open_input_file(path) as stream:
+                    return bytes(stream.read_at(end - start, start))
+            return bytes(filesystem.cat_file(path, start=start, end=end))
 
     def open(self) -> BinaryIO:
         return io.BufferedReader(_Ranges(self), _BUFFER_BYTES)

@@ -3,10 +3,14 @@
 import tarfile
 
 import fsspec
+import pyarrow.fs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from support.tables import upload, write_parquet
 from unghost import UnghostError
+from unghost._utils.storage import Storage
+from unghost.data import remote
 from unghost.data.remote import Remote, public
 from unghost.data.sources import open_source, readers
 
@@ -30,6 +34,15 @@ def test_every_kind_of_source(name, files, tmp_path):
     for url in (upload("d"), (tmp_path / "d").as_uri()):
         there = open_source(url + name)
         assert (read(there), there.skipped) == (read(here), here.skipped)
+
+
+def test_through_pyarrows_own_drivers(files, tmp_path, monkeypatch):
+    files("d/a/1.jpg")
+    write_parquet("d/t.parquet", [{"image": b"%d" % n} for n in range(3)])
+    storage = Storage(tmp_path)
+    storage.filesystem = ArrowFSWrapper(pyarrow.fs.LocalFileSystem())
+    monkeypatch.setattr(remote, "_storage", lambda url: storage)
+    assert read(open_source("x1://bucket/d?region=r")) == read(open_source("d"))
 
 
 def test_a_list_of_urls_and_what_is_missing(files):
