@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import xxhash
 from PIL import Image
@@ -38,7 +38,7 @@ class HuggingFaceDataset(Protocol):
     def features(self) -> Any: ...
 
 
-def is_hugging_face(data: object) -> bool:
+def is_hugging_face(data: object) -> "TypeGuard[HuggingFaceDataset]":
     # A caller who holds one has imported the library. A project may have its own of that name.
     names = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
     library = sys.modules.get("datasets")
@@ -169,9 +169,9 @@ class _Arrow(ObjectTable):
             if not filled:
                 yield self._by_path(column, path)
             else:
-                yield Picture(
-                    *self._in_file(contents, row) or (keep(contents[row].as_py()), None), path
-                )
+                in_file = self._in_file(contents, row)
+                file, span = in_file or (keep(contents[row].as_py()), None)
+                yield Picture(file, span, path)
 
     def _in_file(self, contents: "pa.Array", row: int) -> tuple[str, tuple[int, int]] | None:
         """Found by address, so that the image is not paged in."""
