@@ -189,3 +189,5 @@ def test_it_is_evaluated_against_masks(tmp_path):
     coco = tiny_datasets.write_coco(tmp_path, images=3)
     rows = unghost.evaluation.evaluate(explainer, coco, protocols="absent").rows()
     assert len({row["image"] for row in rows}) == 3
+    with pytest.raises(UnghostError, match="for a classifier, pass --protocol absent"):
+        unghost.evaluation.evaluate(explainer, coco)

@@ -124,6 +124,11 @@ def evaluate(
 def embed_classes(explainer: Explainer, walk: Walk, settings: Settings) -> None:
     """Once, so that every arm and every worker has the same nearest classes."""
     if "nearest" in walk.protocols:
+        if explainer.can(Capability.CLASSES):
+            raise UnghostError(
+                "The nearest protocol needs a model that reads text: for a classifier, pass "
+                '--protocol absent (protocols="absent").'
+            )
         explainer.dual_encoder("The nearest protocol")
         names = [prompt_text(name) for name in walk.classes]
         walk.embeddings = explainer.text_space(settings.template).embed(names).double().numpy()
