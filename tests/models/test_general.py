@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -321,3 +322,25 @@ def test_other_folders_of_transformers(built, kind, tmp_path):
     torch.testing.assert_close(
         raw(Explainer.from_pretrained(tmp_path, device="cpu")), raw(explainer)
     )
+
+
+def test_blip_for_retrieval_gives_its_own_contrastive_score(tmp_path):
+    model, processor = parts = other_models.blip(transformers.BlipForImageTextRetrieval)
+    given = processor(photo(), "a red bus", return_tensors="pt")
+    expected = model(**given, use_itm_head=False).itm_score
+    for part in parts:
+        part.save_pretrained(tmp_path)
+    for explainer in (Explainer.from_model(*parts), Explainer.from_pretrained(tmp_path)):
+        result = explainer.explain(photo(), ["cat", "a red bus"], template="{}")
+        assert abs(result.similarity[1] - expected) < 1e-3  # the processor resizes otherwise
+        assert raw(explainer, size=(32, 48)).shape == (2, 4, 6)
+
+
+def test_a_captioner_is_not_given_a_random_text_tower(tmp_path):
+    parts = other_models.blip(transformers.BlipForConditionalGeneration)
+    with pytest.raises(UnghostError, match=r"no text tower.*from_pretrained"):
+        Explainer.from_model(*parts)
+    for part in parts:
+        part.save_pretrained(tmp_path)
+    with pytest.raises(UnghostError, match=r"lacks \d+ weights"):
+        Explainer.from_pretrained(tmp_path)

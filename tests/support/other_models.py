@@ -101,7 +101,7 @@ def paired(vision):
     )
 
 
-def blip():
+def blip(kind=transformers.BlipModel):
     processor = tiny_models.transformers_clip()[1]
     config = transformers.BlipConfig(
         text_config={**TEXT, "vocab_size": len(processor.tokenizer)},
@@ -109,9 +109,7 @@ def blip():
         projection_dim=24,
     )
     images = transformers.BlipImageProcessor(size={"height": 32, "width": 32})
-    return _settled(transformers.BlipModel(config)), transformers.BlipProcessor(
-        images, processor.tokenizer
-    )
+    return _settled(kind(config)), transformers.BlipProcessor(images, processor.tokenizer)
 
 
 _STAGES = {"depths": (1, 1, 1, 1), "dims": (8, 16, 24, 32)}

@@ -21,6 +21,7 @@ from unghost.models.vit.layers import Block, Linear, Norm, ResidualMlp
 from unghost.models.vit.tower import Stem, VisionTower
 
 _DESCRIBED = ("clip", "siglip")
+_BLIP_RETRIEVAL = "BlipForImageTextRetrieval"
 _ADVICE = {
     "llava": "for LLaVA-1.5's vision tower, use openai/clip-vit-large-patch14-336",
     "clip_vision_model": "this is the vision tower alone, so load the whole CLIPModel",
@@ -36,8 +37,9 @@ def load(
 
     config = hub.read_json(name, "config.json")
     _require_supported(name, config.get("model_type"))
+    is_retrieval = _BLIP_RETRIEVAL in (config.get("architectures") or ())
     model = load_checkpoint(
-        transformers.AutoModel,
+        getattr(transformers, _BLIP_RETRIEVAL if is_retrieval else "AutoModel"),
         name,
         dtype,
         allow_pickle,
@@ -49,7 +51,7 @@ def load(
             images = transformers.AutoImageProcessor.from_pretrained(
                 processor, trust_remote_code=False
             )
-        return OtherEncoder(model, tokenizer, images, name)
+        return (BlipEncoder if is_retrieval else OtherEncoder)(model, tokenizer, images, name)
     return TransformersEncoder(model, tokenizer, image_config_of(processor), name)
 
 
@@ -67,8 +69,14 @@ def wrap(model: Any, processor: Any) -> "TransformersEncoder":
             f"A transformers model needs its processor, not {type(processor).__name__}: "
             "pass AutoProcessor.from_pretrained(...)."
         )
+    if model.config.model_type == "blip" and hasattr(model, "text_proj"):
+        return BlipEncoder(model, processor.tokenizer, processor.image_processor, name)
     if not hasattr(model, "text_model"):
-        raise UnghostError(f"{type(model).__name__} has no text tower: load it with AutoModel.")
+        # AutoModel would fill a tower that the checkpoint lacks with random weights.
+        raise UnghostError(
+            f"{type(model).__name__} has no text tower of its own: give its name or folder to "
+            "from_pretrained, which takes both towers if the checkpoint has them."
+        )
     if model.config.model_type not in _DESCRIBED:
         return OtherEncoder(model, processor.tokenizer, processor.image_processor, name)
     return TransformersEncoder(
@@ -159,7 +167,8 @@ class OtherEncoder(TransformersEncoder):
     def __init__(self, model: Any, tokenizer: Any, images: Any, name: str) -> None:
         if not (hasattr(model, "vision_model") and hasattr(model.config, "text_config")):
             raise UnghostError(f"{name} has no vision_model and text_config: choose another model.")
-        self._takes = set(signature(model.get_image_features).parameters)
+        image_pass = getattr(model, "get_image_features", model.vision_model.forward)
+        self._takes = set(signature(image_pass).parameters)
         self._is_naflex = "spatial_shapes" in self._takes
         if self._is_naflex:
             side = isqrt(images.max_num_patches) * images.patch_size
@@ -168,9 +177,8 @@ class OtherEncoder(TransformersEncoder):
             form, self._size = _measured(images, name)
         super().__init__(model, tokenizer, form, name)
         # RoBERTa's positions begin after its padding token's.
-        is_roberta = "roberta" in type(model.text_model).__name__.lower() or hasattr(
-            model.text_model, "roberta"
-        )
+        text = getattr(model, "text_model", None)
+        is_roberta = "roberta" in type(text).__name__.lower() or hasattr(text, "roberta")
         self._window = min(self._window - 2 * is_roberta, tokenizer.model_max_length)
 
     def tower(self) -> VisionTower:
@@ -183,8 +191,7 @@ class OtherEncoder(TransformersEncoder):
         order, parts = sorted(range(len(batch)), key=lambda i: len(batch[i])), []
         for _, alike in groupby((batch[i] for i in order), len):
             ids = torch.tensor(list(alike), device=self.device)
-            mask = torch.ones_like(ids)
-            parts.append(_pooled(self.model.get_text_features(input_ids=ids, attention_mask=mask)))
+            parts.append(self._text_features(input_ids=ids, attention_mask=torch.ones_like(ids)))
         return torch.cat(parts)[torch.tensor(order).argsort()]
 
     def _embed_pixels(self, pixels: Tensor) -> Tensor:
@@ -198,10 +205,28 @@ class OtherEncoder(TransformersEncoder):
             more = {"spatial_shapes": grids, "pixel_attention_mask": mask}
         elif "interpolate_pos_encoding" in self._takes and pixels.shape[2:] != self._size:
             more = {"interpolate_pos_encoding": True}
-        return _pooled(self.model.get_image_features(pixel_values=pixels, **more))
+        return self._image_features(pixel_values=pixels, **more)
+
+    def _text_features(self, **given: Any) -> Tensor:
+        return _pooled(self.model.get_text_features(**given))
+
+    def _image_features(self, **given: Any) -> Tensor:
+        return _pooled(self.model.get_image_features(**given))
 
     def _trained_size(self) -> tuple[int, int]:
         return self._size
+
+
+class BlipEncoder(OtherEncoder):
+    """BLIP for retrieval, whose forward pass gives only the cosine of its two embeddings."""
+
+    vision_parts = ("vision_model", "vision_proj")
+
+    def _text_features(self, **given: Any) -> Tensor:
+        return self.model.text_proj(self.model.text_encoder(**given)[0][:, 0])
+
+    def _image_features(self, **given: Any) -> Tensor:
+        return self.model.vision_proj(self.model.vision_model(**given)[0][:, 0])
 
 
 def _pooled(features: Any) -> Tensor:
