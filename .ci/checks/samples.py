@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 from safetensors.torch import save_file
 
@@ -20,8 +21,12 @@ def folder(name: str) -> Path:
 
 
 tiny_datasets.write_coco(folder("coco"), images=4)
-for part in tiny_models.transformers_siglip(folder("siglip")):
+model, processor = tiny_models.transformers_siglip(folder("siglip"))
+for part in (model, processor):
     part.save_pretrained(folder("siglip"))
+model.name_or_path = str(folder("siglip"))
+lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+peft.get_peft_model(model, lora).save_pretrained(folder("peft"))
 tiny_models.save_open_clip(tiny_models.timm_config(), folder("open-clip"))
 tiny_diffusion.BUILDERS["sd1"](folder("diffusion"))
 for family, build in tiny_lvlms.BUILDERS.items():

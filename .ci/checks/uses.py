@@ -70,6 +70,7 @@ def commands() -> None:
         assert "<script" in Path(command("report", folder)[0].strip()).read_text()
 
     needs("open-clip", "explain", PHOTO, *PROMPTS, "--model", SAMPLES / "open-clip")
+    needs("peft", "explain", PHOTO, *PROMPTS, "--model", SAMPLES / "peft")
     needs("diffusion", "explain", PHOTO, *PROMPTS, "--model", SAMPLES / "diffusion")
     needs("imagenet-seg", "evaluate", SAMPLES / "imagenet-seg", *SIGLIP)
     needs("wordnet", "dictionary", *PROMPTS, "--strategy", "wordnet")
@@ -95,6 +96,10 @@ def base() -> None:
 
 def open_clip() -> None:
     explain("--model", SAMPLES / "open-clip")
+
+
+def peft() -> None:
+    explain("--model", SAMPLES / "peft")
 
 
 def diffusion() -> None:
