@@ -5,6 +5,7 @@ import json
 from functools import cache
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -191,3 +192,20 @@ def test_it_is_evaluated_against_masks(tmp_path):
     assert len({row["image"] for row in rows}) == 3
     with pytest.raises(UnghostError, match="for a classifier, pass --protocol absent"):
         unghost.evaluation.evaluate(explainer, coco)
+
+
+def test_classifiers_that_are_not_read_are_refused_as_classifiers(tmp_path):
+    naflex, images = build("Siglip2")
+    naflex.save_pretrained(tmp_path / "naflex")
+    with pytest.raises(UnghostError, match="is a classifier of type 'siglip2'"):
+        Explainer.from_model(naflex, images)
+    with pytest.raises(UnghostError, match="is a classifier of type 'siglip2'"):
+        Explainer.from_pretrained(tmp_path / "naflex")
+
+    model = build("Siglip")[0]
+    model.save_pretrained(tmp_path / "base")
+    model.name_or_path = str(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["classifier"])
+    peft.get_peft_model(model, config).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(UnghostError, match=r"adapter for a SiglipFor.*merge_and_unload"):
+        Explainer.from_pretrained(tmp_path / "adapter")

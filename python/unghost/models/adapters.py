@@ -56,6 +56,12 @@ def base_model(name: str) -> str:
             f"{name} holds a peft adapter that does not name its base model: set "
             f"base_model_name_or_path in its {CONFIG_FILE}."
         )
+    kind = (config.get("auto_mapping") or {}).get("base_model_class", "")
+    if kind.endswith("ForImageClassification"):
+        raise UnghostError(
+            f"{name} is an adapter for a {kind}, and does not name its classes: load it yourself "
+            "and use from_model, or save it whole after merge_and_unload()."
+        )
     if config.get("revision") not in (None, "main"):
         raise UnghostError(
             f"{name} is for revision {config['revision']} of {base}: load both yourself, and use "

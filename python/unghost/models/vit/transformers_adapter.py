@@ -36,8 +36,9 @@ def load(
     import transformers
 
     config = hub.read_json(name, "config.json")
-    _require_supported(name, config.get("model_type"))
-    is_retrieval = _BLIP_RETRIEVAL in (config.get("architectures") or ())
+    architectures = config.get("architectures") or ()
+    _require_supported(name, config.get("model_type"), architectures)
+    is_retrieval = _BLIP_RETRIEVAL in architectures
     model = load_checkpoint(
         getattr(transformers, _BLIP_RETRIEVAL if is_retrieval else "AutoModel"),
         name,
@@ -63,7 +64,7 @@ def image_config_of(name: str) -> dict[str, Any]:
 
 def wrap(model: Any, processor: Any) -> "TransformersEncoder":
     name = model.config.name_or_path or type(model).__name__
-    _require_supported(name, model.config.model_type)
+    _require_supported(name, model.config.model_type, [type(model).__name__])
     if not (hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")):
         raise UnghostError(
             f"A transformers model needs its processor, not {type(processor).__name__}: "
@@ -84,9 +85,14 @@ def wrap(model: Any, processor: Any) -> "TransformersEncoder":
     )
 
 
-def _require_supported(name: str, model_type: str | None) -> None:
+def _require_supported(name: str, model_type: str | None, classes: Sequence[str]) -> None:
     if model_type in _DESCRIBED:
         return
+    if any(each.endswith("ForImageClassification") for each in classes):
+        raise UnghostError(
+            f"{name} is a classifier of type {model_type!r}, which does not embed images and texts "
+            "in one space: use a CLIPForImageClassification or a SiglipForImageClassification."
+        )
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
