@@ -188,10 +188,14 @@ def test_a_folder_is_explained_and_run_over(family, tmp_path, run_cli):
 def test_it_is_evaluated_against_masks(tmp_path):
     explainer = Explainer.from_model(*build("CLIP", tiny_datasets.CLASSES))
     coco = tiny_datasets.write_coco(tmp_path, images=3)
-    rows = unghost.evaluation.evaluate(explainer, coco, protocols="absent").rows()
+    # Its rows are no unit embeddings, so their products would pass for cosines.
+    with pytest.raises(UnghostError, match="Leakage needs a model that reads text"):
+        unghost.evaluation.leakage_study(explainer, coco)
+    rows = list(unghost.evaluation.evaluate(explainer, coco).rows())
     assert len({row["image"] for row in rows}) == 3
-    with pytest.raises(UnghostError, match="for a classifier, pass --protocol absent"):
-        unghost.evaluation.evaluate(explainer, coco)
+    assert {row["protocol"] for row in rows} == {"absent", "other-object"}
+    with pytest.raises(UnghostError, match="nearest protocol needs a model that reads text"):
+        unghost.evaluation.evaluate(explainer, coco, protocols="nearest")
 
 
 def test_classifiers_that_are_not_read_are_refused_as_classifiers(tmp_path):

@@ -63,7 +63,7 @@ def evaluate(
         dataset: A path, a URL, an object of the datasets library, or the result of `open_dataset`.
         methods: By default, the preset's.
         protocols: Where negatives come from: "absent", "other-object", "nearest". By default
-            all, but Stable Diffusion has no "nearest".
+            all, but Stable Diffusion and classifiers have no "nearest".
         controls: More arms: "random-atoms", "random-weights", "vocabulary-mean".
         within: For `segment`, the whole that the classes are parts of, such as "person".
         cut: How maps become masks: "cross-validated", "settings" or "paper". By default the
@@ -110,7 +110,7 @@ def evaluate(
     if "random-weights" in controls:
         noise = explainer.dual_encoder("The random-weights control").with_random_vision(seed)
     dense = explainer.can(Capability.DENSE_FEATURES)
-    if protocols is None and not dense:
+    if protocols is None and (not dense or explainer.can(Capability.CLASSES)):
         walk.protocols.remove("nearest")
     embed_classes(explainer, walk, every[0])
     walk.visits_unpaired, walk.limits_unpaired = dense, bool(within)
@@ -126,8 +126,8 @@ def embed_classes(explainer: Explainer, walk: Walk, settings: Settings) -> None:
     if "nearest" in walk.protocols:
         if explainer.can(Capability.CLASSES):
             raise UnghostError(
-                "The nearest protocol needs a model that reads text: for a classifier, pass "
-                '--protocol absent (protocols="absent").'
+                "The nearest protocol needs a model that reads text: for a classifier, use absent "
+                "or other-object."
             )
         explainer.dual_encoder("The nearest protocol")
         names = [prompt_text(name) for name in walk.classes]

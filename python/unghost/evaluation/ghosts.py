@@ -146,13 +146,15 @@ def leakage_study(
         seed=seed,
         leave_out=leave_out,
     )
+    every = settings_per_method(explainer, walk.dataset, methods, options)
+    explainer.dual_encoder("Leakage")
     classes = list(walk.classes)
     index = {name: i for i, name in enumerate(classes)}
     plans = {
         (settings.method, "osp" if osp else "plain"): explainer.embedding_plan(
             classes, replace(settings, osp=osp)
         )
-        for settings in settings_per_method(explainer, walk.dataset, methods, options)
+        for settings in every
         for osp in (None, settings.osp)
     }
     rows, encode = [], view_encoder(explainer.adapter, list(plans.values()))
