@@ -34,9 +34,12 @@ def png(draw: Callable[[], Figure], dpi: int = 150) -> bytes:
 
 
 def render(template: Path, **variables: Any) -> str:
-    """Templates escape what they print, and `csp_hash` names a style or script in a policy."""
+    """Templates escape what they print, and `csp_hash` names a style or script in a policy.
+
+    They include their neighbours by name, and another package's files as "report/heat.js".
+    """
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(template.parent),
+        loader=jinja2.FileSystemLoader([template.parent, template.parent.parent]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )

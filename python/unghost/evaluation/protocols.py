@@ -103,7 +103,7 @@ class Walk:
         if self._leave_out and digest(sample.image) in self._leave_out:
             return Visit(image_id, "tuned_on", sample.skipped)
         absent = self.absent(sample)
-        pairs = list(self._pairs(sample, absent))
+        pairs = list(self.pairs(sample, absent))
         result = work(sample, pairs) if pairs or self.visits_unpaired else None
         labels = {"present": len(self.shown(sample)), "absent": len(absent)}
         labels["unknown"] = len(self.dataset.classes) - sum(labels.values())
@@ -165,16 +165,16 @@ class Walk:
     def absent(self, sample: Sample) -> list[str]:
         return self._classes.absent(sample.present, sample.checked, sample.unknown)
 
-    def _overlap(self, first: str, second: str) -> bool:
+    def overlap(self, first: str, second: str) -> bool:
         """Two classes can share a prompt (crane, crane), or pixels (pets, cat)."""
         below = self.dataset.descendants
         nested = first in below.get(second, ()) or second in below.get(first, ())
         return nested or self._prompts[first] == self._prompts[second]
 
-    def _pairs(self, sample: Sample, absent: list[str]) -> Iterator[Pair]:
+    def pairs(self, sample: Sample, absent: list[str]) -> Iterator[Pair]:
         shown = self.shown(sample)
         for positive in self.positives(sample):
-            others = [name for name in shown if not self._overlap(name, positive)]
+            others = [name for name in shown if not self.overlap(name, positive)]
             for protocol in self.protocols:
                 pool = others if protocol == "other-object" else absent
                 count = min(self.negatives, len(pool))

@@ -222,19 +222,24 @@ class _Examples:
     def _photo(self, name: str) -> int:
         if name not in self._photo_numbers:
             self._photo_numbers[name] = len(self.photos)
-            size, buffer = (0, 0), io.BytesIO()
+            size, encoded = (0, 0), ""
             try:
                 photo = self._results.photo(name)
             except UnghostError as error:
                 self._problems.append(str(error))
             else:
-                photo.thumbnail((self._side, self._side), Image.Resampling.BICUBIC)
-                photo.save(buffer, "webp", quality=_QUALITY, method=2)
-                size = photo.size
+                size, encoded = thumbnail(photo, self._side)
             self.photos.append([name, *size])
-            self.thumbnails.append(base64_text(buffer.getvalue()))
+            self.thumbnails.append(encoded)
             self._left -= _RECORD_BYTES + len(name) + len(self.thumbnails[-1])
         return self._photo_numbers[name]
+
+
+def thumbnail(photo: Image.Image, side: int) -> tuple[tuple[int, int], str]:
+    """Shrinks the photo in place, and gives its size and its WebP in base64."""
+    photo.thumbnail((side, side), Image.Resampling.BICUBIC)
+    photo.save(buffer := io.BytesIO(), "webp", quality=_QUALITY, method=2)
+    return photo.size, base64_text(buffer.getvalue())
 
 
 def rounded(value: float | None) -> float | None:

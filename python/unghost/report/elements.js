@@ -1,12 +1,5 @@
-const $ = (id) => document.getElementById(id);
 const report = JSON.parse($("content").textContent);
 
-// Strings become text nodes, so nothing in the data is ever parsed as HTML.
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children.filter((child) => child !== null));
-  return element;
-}
 const fold = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 const whole = new Intl.NumberFormat("en").format;
 const count = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;

@@ -28,11 +28,7 @@ function csv(rows) {
 
 function downloadButton(rows, prompt, name) {
   const stem = prompt?.name.match(/[\p{L}\p{M}\p{N}]+/gu)?.join("-") ?? "";
-  function onclick() {
-    const href = URL.createObjectURL(csv(rows()));
-    make("a", { href, download: [[...stem].slice(0, 50).join(""), name].filter(Boolean).join("-") + ".csv" }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  }
+  const onclick = () => offerFile(csv(rows()), [[...stem].slice(0, 50).join(""), name].filter(Boolean).join("-") + ".csv");
   return make("button", { className: "button", onclick }, "Download CSV");
 }
 
