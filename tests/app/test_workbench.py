@@ -160,7 +160,7 @@ def test_a_model_with_only_some_methods(kind):
 
 
 def test_every_choice_is_explained():
-    assert set(glossary.METHODS) == set(METHODS)
+    assert set(glossary.METHODS) == {name for name, each in METHODS.items() if not each.fitted}
     assert set(glossary.SCALES) == set(SCALES)
     assert set(glossary.CHAT_METHODS) == set(CHAT_METHODS)
 

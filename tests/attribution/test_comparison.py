@@ -58,7 +58,7 @@ def test_the_map_is_that_of_the_difference_and_antisymmetric(tiny, explainer, me
 
     case = tiny("transformers-siglip")
     cat, hot_dog = library_text_embeddings(case.model, case.processor, TEXTS).float()
-    vectors = [cat, hot_dog] if METHODS[method].linear else [cat - hot_dog, hot_dog - cat]
+    vectors = [cat, hot_dog] if METHODS[method].signed else [cat - hot_dog, hot_dog - cat]
     plan = explainer.embedding_plan(["bus"], explainer.settings(options))
     plan = plan.for_vectors(["a", "b"], torch.stack(vectors))
     raw = plan.apply(view_encoder(explainer.adapter, [plan])([photo()])).cpu().raw[0]

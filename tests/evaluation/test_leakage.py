@@ -159,9 +159,9 @@ def test_each_source_is_a_words_own_map_times_its_coefficient(tiny, method):
     expected = raw(["cat", *words])
     close = {"rtol": 0, "atol": 1e-3 * float(expected.abs().max())}
     torch.testing.assert_close(
-        signed if METHODS[method].linear else signed.relu(), expected, **close
+        signed if METHODS[method].signed else signed.relu(), expected, **close
     )
-    if METHODS[method].linear:
+    if METHODS[method].signed:
         torch.testing.assert_close(
             result.common / common, raw(default_vocabulary()).mean(0), **close
         )

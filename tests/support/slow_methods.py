@@ -49,6 +49,7 @@ class Slow:
             self.blocks, self.norm = vision.encoder.layers, vision.post_layernorm
             self.forward = lambda x: model.get_image_features(x, interpolate_pos_encoding=True)[1]
             self.pooled = hasattr(vision, "head")
+            self.pooler, self.projection = getattr(vision, "head", None), lambda x: x
             self.after_norm = (
                 vision.head if self.pooled else lambda x: model.visual_projection(x[:, 0])
             )
@@ -57,6 +58,7 @@ class Slow:
         if hasattr(visual, "trunk"):
             self.blocks, self.norm = visual.trunk.blocks, visual.trunk.norm
             self.pooled = visual.trunk.attn_pool is not None
+            self.pooler, self.projection = visual.trunk.attn_pool, visual.head
             self.after_norm = lambda x: visual.head(visual.trunk.forward_head(x))
         else:
             self.blocks, self.norm = visual.transformer.resblocks, visual.ln_post
@@ -75,20 +77,11 @@ class Slow:
     def on_grid(self, values):
         return values[-self.patches :].detach().reshape(self.grid)
 
-    def _last_attention(self):
-        """The last block's norm, and what its attention adds to a normalised sequence."""
-        block = self.blocks[-1]
-        if hasattr(block, "self_attn"):
-            return block.layer_norm1, lambda x: block.self_attn(x)[0]
-        if hasattr(block, "ln_1"):
-            return block.ln_1, lambda x: block.ls_1(block.attention(q_x=x))
-        return block.norm1, lambda x: block.ls1(block.attn(x))
-
     def dense_inputs(self, layers):
         if self.pooled:
             normed = [self.norm(tokens) for tokens in self.outputs[-layers:]]
         else:
-            normed = [self._last_attention()[0](x) for x in self.inputs[-layers:]]
+            normed = [attention_of(self.blocks[-1])[0](x) for x in self.inputs[-layers:]]
         return (sum(normed) / len(normed))[0, -self.patches :].detach().numpy()
 
     @torch.no_grad()
@@ -96,7 +89,7 @@ class Slow:
         """Embeddings. A sequence of copies of one token gives it all of the attention."""
         copies = torch.from_numpy(tokens)[:, None].repeat(1, self.outputs[-1].shape[1], 1)
         if not self.pooled:
-            copies = self.norm(self._last_attention()[1](copies))
+            copies = self.norm(attention_of(self.blocks[-1])[1](copies))
         return self.after_norm(copies).numpy()
 
     def cam(self, query, paper, **_):
@@ -146,6 +139,15 @@ class Slow:
             return self.on_grid((g * a).relu().mean(0)[0])
         weights = g if self.pooled else g.mean((1, 2), keepdim=True)
         return self.on_grid((weights * a).mean(0).relu()[0])
+
+
+def attention_of(block):
+    """A block's norm, and what its attention adds to a normalised sequence."""
+    if hasattr(block, "self_attn"):
+        return block.layer_norm1, lambda x: block.self_attn(x)[0]
+    if hasattr(block, "ln_1"):
+        return block.ln_1, lambda x: block.ls_1(block.attention(q_x=x))
+    return block.norm1, lambda x: block.ls1(block.attn(x))
 
 
 def gaussian_means(values, sigma):

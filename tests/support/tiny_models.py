@@ -16,7 +16,9 @@ from safetensors.torch import save_file
 from unghost.attribution import methods
 from unghost.dictionary import default_vocabulary
 
-METHODS = {name: method for name, method in methods.METHODS.items() if name != "daam"}
+METHODS = {
+    name: method for name, method in methods.METHODS.items() if name != "daam" and not method.fitted
+}
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
 VISION = {**TOWER, "num_hidden_layers": 4, "image_size": 32, "patch_size": 8}
 TEXT = {**TOWER, "num_hidden_layers": 1, "max_position_embeddings": 40}

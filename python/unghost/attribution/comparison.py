@@ -183,7 +183,7 @@ class Comparer:
         vectors = torch.cat([difference, words[:_REFERENCE_PAIRS] - words[_REFERENCE_PAIRS:]])
         names = ["difference", *["reference"] * _REFERENCE_PAIRS]
         self._plan = pair.for_vectors(names, vectors)
-        self._opposite = None if pair.method.linear else pair.for_vectors(names, -vectors)
+        self._opposite = None if pair.method.signed else pair.for_vectors(names, -vectors)
         self._pair, self._encode = pair, view_encoder(model, [self._plan, pair])
 
     def __call__(self, images: Sequence[Image.Image]) -> Iterator[Comparison]:

@@ -14,6 +14,7 @@ from unghost._utils.loops import batched_until_error
 from unghost.attribution.classes import ClassPlan
 from unghost.attribution.comparison import Comparer, Comparison, as_pair
 from unghost.attribution.explanation import Explanation, explanations
+from unghost.attribution.head_weights import HOW_TO_FIT
 from unghost.attribution.methods import METHODS
 from unghost.attribution.osp import TextSpace
 from unghost.attribution.plan import Plan, as_prompts, view_encoder
@@ -25,9 +26,11 @@ from unghost.data.images import ImageLike, load_image
 from unghost.dictionary.embedder import TextEmbedder
 from unghost.models.base import Capability, Classifier, ImageModel
 from unghost.models.diffusion.adapter import Diffusion
+from unghost.models.identity import Identity
 from unghost.models.loading import load_model, wrap_model
 from unghost.models.probing import Stamp
 from unghost.models.vit.encoder import DualEncoder
+from unghost.models.vit.shares import layers_and_heads
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 
@@ -39,6 +42,7 @@ class Explainer:
     """
 
     _text_stamp: Stamp | None = None
+    _identity_stamp: Stamp | None = None
 
     def __init__(self, adapter: ImageModel) -> None:
         if not isinstance(adapter, ImageModel):
@@ -86,8 +90,8 @@ class Explainer:
             image: A path, a PIL image, an array or a tensor.
             prompts: What to look for, such as ["cat", "sheep"]. A `Query` is a picture or a vector.
             preset: Defaults for the options below: a name, such as "paper", or a file.
-            method: "densecam", "cam", "gradcam", "legrad", "chefercam" or "attentioncam"; for
-                Stable Diffusion, "daam".
+            method: "densecam", "cam", "gradcam", "legrad", "chefercam" or "attentioncam";
+                "chili", with a preset from `tune`; for Stable Diffusion, "daam".
             osp: False for plain maps, or an `OSP` to choose the distractors.
             scale: "calibrated" (dark when absent), "minmax" or "raw".
             size: The model's input in pixels: one number, or (height, width).
@@ -196,19 +200,22 @@ class Explainer:
 
     @property
     def methods(self) -> list[str]:
-        return [name for name, method in METHODS.items() if self.can(method.needs)]
+        """Those that fit the model, and need no preset."""
+        return [name for name, each in METHODS.items() if self.can(each.needs) and not each.fitted]
 
     def settings(self, options: Options) -> Settings:
         preset, name = open_preset(options.get("preset") or "default"), self.adapter.name
-        if preset.tuned_model not in (None, name):
-            message = f"The preset was tuned for {preset.tuned_model}, not {name}."
-            warnings.warn(message, UnghostWarning, stacklevel=3)
         method, fitting = options.get("method"), self.methods
         if method is None:
             method = preset.settings.method
             # With only one method there is nothing to choose, whatever the preset's is.
             method = fitting[0] if len(fitting) == 1 else method
         checks.one_of(method, METHODS, "method")
+        # Head weights are checked against the model itself, whatever its name is now.
+        by_name = not (preset.settings.head_weights and method == preset.settings.method)
+        if by_name and preset.tuned_model not in (None, name):
+            message = f"The preset was tuned for {preset.tuned_model}, not {name}."
+            warnings.warn(message, UnghostWarning, stacklevel=3)
         self._require_method(method)
         return resolve(options | {"preset": preset, "method": method}, self.adapter.family)
 
@@ -219,12 +226,28 @@ class Explainer:
             self.dual_encoder().verify_again()  # it may have become a plain ViT again
         if not self.can(needs):
             kind = "Stable Diffusion" if needs is Capability.KEY_PROJECTION else "CLIP and SigLIP"
-            kind = f"the plain ViTs of {kind}" if needs is Capability.ATTENTION_GRADIENTS else kind
+            if needs in (Capability.ATTENTION_GRADIENTS, Capability.HEAD_SHARES):
+                kind = f"the plain ViTs of {kind}"
             without = ", without that preset" if paper else ""
             raise UnghostError(
                 f"{method} does not fit this model: use {', '.join(self.methods)}{without}. It is "
                 f"for {kind}."
             )
+
+    def require_head_weights(self, settings: Settings) -> None:
+        model = self.dual_encoder()
+        if settings.head_weights is None:
+            raise UnghostError(
+                f"chili needs head weights that were fitted on this model: {HOW_TO_FIT}"
+            )
+        shape = layers_and_heads(model.tower())
+        settings.head_weights.require_fitted_on(model.name, self.identity(), shape)
+
+    def identity(self) -> Identity:
+        """Kept until the model changes, since it reads every weight."""
+        if not (stamp := self.adapter.stamp()).matches(self._identity_stamp):
+            self._identity, self._identity_stamp = self.adapter.identity(), stamp
+        return self._identity
 
     def plan(self, prompts: list[str], settings: Settings) -> Plan:
         if self.can(Capability.KEY_PROJECTION):
@@ -240,6 +263,8 @@ class Explainer:
             return ClassPlan(classifier, prompts, settings)
         (model := self.dual_encoder()).verify_again()
         self._require_method(settings.method, settings.paper)  # as the model is now
+        if METHODS[settings.method].fitted:
+            self.require_head_weights(settings)
         space = self.text_space(settings.template)
         return TextPlan(model, space, prompts, settings, neighbours)
 

@@ -47,6 +47,32 @@ def smooth_to_mean(maps: Tensor, sigma: float) -> Tensor:
     return torch.einsum("yh,...hx->...yx", down, (maps - mean) @ across.T).add_(mean)
 
 
+def median(maps: Tensor) -> Tensor:
+    """Over 3 x 3 cells of [..., rows, columns, maps], with the edges repeated.
+
+    Each column of three is sorted once, for the three windows that hold it. A window's median is
+    then that of its highest low, its middle middle and its lowest high.
+    """
+    above, here, below = _neighbours(maps, -3)
+    low, high = above.minimum(here), above.maximum(here)
+    middle = high.minimum(below).clamp_min_(low)
+    left, here, right = _neighbours(low.clamp_max_(below), -2)
+    low = left.maximum(here).clamp_min_(right)
+    left, here, right = _neighbours(high.clamp_min_(below), -2)
+    high = left.minimum(here).clamp_max_(right)
+    return _middle(low, _middle(*_neighbours(middle, -2)), high)
+
+
+def _neighbours(maps: Tensor, axis: int) -> list[Tensor]:
+    count = maps.shape[axis]
+    padded = torch.cat([maps.narrow(axis, 0, 1), maps, maps.narrow(axis, count - 1, 1)], axis)
+    return [padded.narrow(axis, start, count) for start in range(3)]
+
+
+def _middle(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+    return first.maximum(second).clamp_max_(third).clamp_min_(first.minimum(second))
+
+
 @lru_cache(64)
 def _padded_weights(cells: int, sigma: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     cell = torch.arange(cells, dtype=torch.float64, device="cpu")

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost.attribution.head_weights import HeadWeights
 from unghost.attribution.methods import METHODS
 from unghost.attribution.presence import DEFINITION
 from unghost.attribution.settings import OSP, Settings
@@ -49,8 +50,8 @@ class Preset:
             return self.rows[method, family]
         if method == self.settings.method:
             return self.settings
-        # These three were chosen for the preset's own method.
-        changes: dict[str, Any] = dict.fromkeys(("tiles", "layers", "threshold"))
+        # These were chosen for the preset's own method.
+        changes: dict[str, Any] = dict.fromkeys(("tiles", "layers", "threshold", "head_weights"))
         if METHODS[method].needs is Capability.KEY_PROJECTION:
             changes |= {"size": None, "scale": "raw" if self.settings.scale == "raw" else "minmax"}
         return replace(self.settings, method=method, **changes)
@@ -62,6 +63,8 @@ class Preset:
             settings["osp"]["dictionary"] = (
                 to_json(words) if isinstance(words, Dictionary) else words
             )
+        if self.settings.head_weights:
+            settings["head_weights"] = self.settings.head_weights.to_json()
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings}
         tuned = {"tuned_model": self.tuned_model, "tuned_images": dict(self.tuned_images)}
         write_readable_json(path, content | tuned)
@@ -105,6 +108,8 @@ def _parse(content: Any) -> Preset:
         elif not isinstance(osp.get("dictionary"), list | None):
             raise UnghostError('"dictionary" must hold the words themselves.')
         settings["osp"] = OSP(**osp)
+    if settings.get("head_weights") is not None:
+        settings["head_weights"] = HeadWeights.from_json(settings["head_weights"])
     model, images = content.get("tuned_model"), content.get("tuned_images", {})
     if not isinstance(model, str | None):
         raise UnghostError('"tuned_model" must be the name of a model, or null.')

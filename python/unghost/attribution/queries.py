@@ -13,6 +13,7 @@ from torch import Tensor
 from unghost._utils.errors import UnghostError
 from unghost.attribution.cells import cell_embeddings
 from unghost.attribution.methods import METHODS, Method
+from unghost.attribution.methods.chili import with_weights
 from unghost.attribution.methods.daam import WordQueries
 from unghost.attribution.methods.paper import paper_variant
 from unghost.attribution.osp import (
@@ -125,7 +126,9 @@ class TextPlan(EmbeddingPlan):
         neighbours: bool,
     ) -> None:
         method, osp = METHODS[settings.method], settings.osp
-        if settings.paper:
+        if settings.head_weights:
+            method = with_weights(settings.head_weights.values)
+        elif settings.paper:
             method = paper_variant(settings.method, model.family, space.empty)
         super().__init__(model, prompts, settings, method)
         with plain_computation(torch.device("cpu")):

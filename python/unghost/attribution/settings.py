@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
+from unghost.attribution.head_weights import HeadWeights
 from unghost.attribution.methods import METHODS, SCALES
 from unghost.attribution.presence import DEFINITION
 from unghost.attribution.views import MOST_TILES
@@ -88,6 +89,7 @@ class Settings:
     template: str = "a photo of a {}."
     threshold: float | None = None
     paper: bool = False
+    head_weights: HeadWeights | None = None
 
     def __post_init__(self) -> None:
         checks.one_of(self.method, METHODS, "method")
@@ -110,6 +112,10 @@ class Settings:
                 object.__setattr__(self, name, check(value, name))  # type: ignore[operator]
         if (self.tiles or 1) > MOST_TILES:
             raise UnghostError(f"tiles is {self.tiles}, and the limit is {MOST_TILES}.")
+        if self.head_weights and not METHODS[self.method].fitted:
+            raise UnghostError(f"head_weights are for chili, not {self.method}: leave them out.")
+        if METHODS[self.method].fitted and self.layers is not None:
+            raise UnghostError("chili weighs the heads of all layers: leave out layers.")
         if METHODS[self.method].needs is Capability.KEY_PROJECTION:
             if self.scale == "calibrated":
                 raise UnghostError(
@@ -125,8 +131,10 @@ class Settings:
         return METHODS[self.method].threshold if self.threshold is None else self.threshold
 
     def describe(self) -> dict[str, Any]:
-        """As JSON, without the dictionary's words."""
+        """As JSON, without the dictionary's words, and with a checksum for any head weights."""
         described = vars(self) | {"size": self.size and list(self.size), "presence": DEFINITION}
+        if weights := described.pop("head_weights"):
+            described["head_weights"] = weights.checksum
         if self.osp is not None:
             described["osp"] = {
                 "dictionary": "default" if self.osp.dictionary is None else "custom",

@@ -135,7 +135,9 @@ def tune(
             help="gap (Eq. 49; the default), miou, auroc, map, accuracy, pointing, hallucination."
         ),
     ] = None,
-    protocol: Annotated[str, Option(help="absent, other-object or nearest.")] = "absent",
+    protocol: Annotated[
+        str | None, Option(help="absent (the default), other-object or nearest.")
+    ] = None,
     atom_counts: Annotated[str | None, Option(help="Candidates for max-atoms: 2,4,8.")] = None,
     cosine_limits: Annotated[str | None, Option(help="Candidates for max-cosine: 0.8,0.9.")] = None,
     betas: Annotated[str | None, Option(help="Candidates for DAAM's beta: 0.1,0.5.")] = None,
@@ -148,16 +150,17 @@ def tune(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Search the threshold, max-atoms and max-cosine on 20 images (--limit), and write a preset."""
+    """Search the threshold, max-atoms and max-cosine on 20 images (--limit), and write a preset.
+
+    With --method chili, fit its head weights first.
+    """
     from unghost import evaluation
     from unghost.attribution.explainer import DeferredExplainer
 
     options, opened = maps.options(method), layout.open(dataset)
     explainer = DeferredExplainer(model.load)
-    arguments: dict[str, Any] = pairs.arguments() | {
-        "protocol": protocol,
-        "atom_counts": numbers(atom_counts, int, "--atom-counts"),
-    }
+    arguments: dict[str, Any] = pairs.arguments() | only_given({"protocol": protocol})
+    arguments["atom_counts"] = numbers(atom_counts, int, "--atom-counts")
     if ablation:
         if objective or cosine_limits or betas:
             raise UnghostError(
@@ -179,8 +182,11 @@ def tune(
     if as_json:
         print_json(content)
     else:
-        trials = content["trials"][:10]
-        print_table(list(trials[0]), [[_cell(v) for v in trial.values()] for trial in trials])
+        if trials := content["trials"][:10]:
+            print_table(list(trials[0]), [[_cell(v) for v in trial.values()] for trial in trials])
+        if "probes" in content:
+            negatives = f" The negatives were {content['protocol']}." if trials else ""
+            print_line(f"The head weights were fitted on {content['probes']} masks.{negatives}")
         for line in account(content):
             print_line(line)
     note(f"Wrote {out}. These gains are optimistic: measure with unghost evaluate --preset {out}")

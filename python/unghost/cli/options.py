@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from unghost.attribution.presets import Options
     from unghost.data.datasets import Dataset
 
-METHOD_HELP = "densecam (the default), cam, gradcam, legrad, chefercam, attentioncam or daam."
+METHOD_HELP = (
+    "densecam (the default), cam, gradcam, legrad, chefercam, attentioncam, chili or daam."
+)
 MethodsFlag = Annotated[list[str] | None, Option(help=METHOD_HELP + " Repeat for more.")]
 SourceArgument = Annotated[
     list[str],

@@ -223,8 +223,8 @@ class _Arms:
 
 def presence_settings(plan: Plan) -> Settings:
     """With the plan's views, and the method whose maps cost least."""
-    tiles = plan.layout.tiles
-    return replace(plan.settings, method="densecam", tiles=tiles, layers=None, paper=False)
+    own: dict[str, Any] = {"layers": None, "paper": False, "head_weights": None}
+    return replace(plan.settings, method="densecam", tiles=plan.layout.tiles, **own)
 
 
 def _random_atoms(plan: Plan, seed: int) -> OSP:

@@ -48,6 +48,7 @@ class Walk:
     embeddings: np.ndarray  # [classes, width], unit; to be set for the nearest protocol
     visits_unpaired = False  # whether an image without a pair is worked on too
     limits_unpaired = False  # whether it counts towards the limit
+    positives_suffice = False  # whether one with a positive is used, though it has no negative
 
     def __init__(
         self,
@@ -104,12 +105,11 @@ class Walk:
             return Visit(image_id, "tuned_on", sample.skipped)
         absent = self.absent(sample)
         pairs = list(self.pairs(sample, absent))
-        result = work(sample, pairs) if pairs or self.visits_unpaired else None
+        used = bool(pairs or (self.positives_suffice and list(self.positives(sample))))
+        result = work(sample, pairs) if used or self.visits_unpaired else None
         labels = {"present": len(self.shown(sample)), "absent": len(absent)}
         labels["unknown"] = len(self.dataset.classes) - sum(labels.values())
-        return Visit(
-            image_id, "used" if pairs else "without_a_pair", sample.skipped, result, labels
-        )
+        return Visit(image_id, "used" if used else "without_a_pair", sample.skipped, result, labels)
 
     def tally(self, visits: Iterable[Visit[T]]) -> Iterator[T]:
         """Count the visits, which come in `order()`, up to the limit, and yield their results."""
@@ -129,6 +129,11 @@ class Walk:
 
     def no_pair(self) -> UnghostError:
         first = f" The first problem: {self.skipped[0].reason}" if self.skipped else ""
+        if self.positives_suffice:
+            return UnghostError(
+                f"No image of {self.dataset.name} gives a probe ({self.counts_text}): each needs "
+                f"a class with a mask, within the coverage.{first}"
+            )
         return UnghostError(
             f"No image of {self.dataset.name} gives a pair of prompts ({self.counts_text}): "
             f"each needs a class within the coverage, and a negative class.{first}"

@@ -75,12 +75,15 @@ class Scorer:
             served.setdefault(arm.model, []).extend(filter(None, plans))
         self._encoders = {model: view_encoder(model, plans) for model, plans in served.items()}
 
-    def __call__(self, sample: Sample, pairs: Sequence[Pair]) -> Scored:
+    def __call__(
+        self, sample: Sample, pairs: Sequence[Pair], encoded: Activations | None = None
+    ) -> Scored:
+        """`encoded` is the image's forward pass, if all arms have one model and it was kept."""
         scored = Scored(sample.id, pairs, np.zeros((len(pairs), len(self.arms)), PAIR))
         rows = [self._row[name] for name in _names(pairs)]
         counts: dict[int, Counts] = {}
         for model, plans in self._columns.items():
-            activations, perturber = self._encoders[model]([sample.image]), None
+            activations, perturber = encoded or self._encoders[model]([sample.image]), None
             counts |= self._count(sample, model, activations)
             if not pairs:
                 continue

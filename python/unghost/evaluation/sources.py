@@ -106,6 +106,8 @@ def ghost_sources(
     if options.get("scale") not in (None, "raw") or options.get("threshold") is not None:
         raise UnghostError("Signed maps are always raw: leave out scale and threshold.")
     picture, settings = load_image(image), explainer.settings(options)
+    if settings.method == "chili":
+        raise UnghostError("CHILI's medians do not add up over words: choose another method.")
     plan = explainer.embedding_plan(prompts, replace(settings, osp=None), neighbours=False)
     osp, space = settings.osp or OSP(), explainer.text_space(settings.template)
     if osp.chosen(*KEY_SPACE):
@@ -141,7 +143,7 @@ def ghost_sources(
         return plan.for_vectors(names, queries).apply(activations).cpu().raw[0]
 
     maps = raw_maps(vectors)
-    if not plan.method.linear:
+    if not plan.method.signed:
         maps = maps - raw_maps(-vectors)  # ReLU(x) - ReLU(-x) = x
     (text,) = plan.texts
     return GhostSources(picture, prompt, text, removed, maps[0], maps[3:], maps[1], maps[2], common)

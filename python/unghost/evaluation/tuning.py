@@ -1,10 +1,11 @@
-"""Searches OSP's settings on a few labelled images."""
+"""Searches OSP's settings on a few labelled images, and fits CHILI's head weights on them."""
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any, Unpack
 
@@ -12,9 +13,13 @@ import numpy as np
 
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError, UnghostWarning
+from unghost._utils.loops import progress
 from unghost.attribution.explainer import Explainer
+from unghost.attribution.methods import METHODS
 from unghost.attribution.presets import Options, Preset
 from unghost.attribution.settings import OSP, Settings
+from unghost.attribution.views import Activations
+from unghost.data.datasets import Sample
 from unghost.data.images import digest
 from unghost.evaluation.arms import (
     cut_rule,
@@ -24,7 +29,8 @@ from unghost.evaluation.arms import (
     tuned_on,
 )
 from unghost.evaluation.metrics import AT_SETTINGS, LOWER_IS_BETTER, THRESHOLDS, metrics, summands
-from unghost.evaluation.protocols import DatasetLike, Walk, opened
+from unghost.evaluation.probes import Probed, fit_heads
+from unghost.evaluation.protocols import DatasetLike, Pair, Walk, opened
 from unghost.evaluation.result import Evaluation, measure
 from unghost.evaluation.scorer import PLAIN, Arm, Scorer
 from unghost.models.base import Capability
@@ -33,6 +39,7 @@ OBJECTIVES = ("gap", "miou", "auroc", "map", "accuracy", "pointing", "hallucinat
 _ATOMS = (1, 2, 4, 8, 16, 32)
 _COSINE_QUANTILES = (0.3, 0.5, 0.7, 0.9, 0.99, 0.9995)
 _ABLATION_ATOMS = (3, 5, 10, 20, 40, 60, 80)  # Table A.8
+_Image = tuple[Sample, list[Pair], Activations | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +59,8 @@ class Tuning:
         self.preset.save(path)
 
     def __repr__(self) -> str:
-        return f"Tuning({self._content['trials'][0]})"
+        trials = self._content["trials"]
+        return f"Tuning({trials[0] if trials else self.preset.settings.head_weights})"
 
 
 def tune(
@@ -60,7 +68,7 @@ def tune(
     dataset: DatasetLike,
     *,
     objective: str = "gap",
-    protocol: str = "absent",
+    protocol: str | None = None,
     limit: int | None = None,
     atom_counts: Sequence[int] | None = None,
     cosine_limits: Sequence[float] | None = None,
@@ -72,13 +80,15 @@ def tune(
 ) -> Tuning:
     """Search the threshold, `max_atoms`, `max_cosine` and DAAM's `beta`.
 
-    Each image is encoded once, though DAAM runs its UNet again for every candidate.
+    For CHILI, first fit the head weights on the same images. Each image is encoded once, though
+    DAAM runs its UNet again for every candidate, and CHILI encodes again what memory did not hold.
 
     Args:
         explainer: The model.
         dataset: A path, a URL, an object of the datasets library, or the result of `open_dataset`.
         objective: "gap" (Eq. 49), or the name of a metric.
-        protocol: "absent", "other-object" or "nearest".
+        protocol: "absent", "other-object" or "nearest". By default the first or, for CHILI, the
+            second if more of the images have such a negative.
         limit: How many images to tune on. By default 20, as in the paper, but at most half.
         atom_counts: Candidates for `max_atoms`.
         cosine_limits: Candidates for `max_cosine`. By default, a spread that suits the model.
@@ -90,7 +100,8 @@ def tune(
     checks.one_of(objective, OBJECTIVES, "objective")
     dataset = opened(dataset)
     limit = max(1, min(20, len(dataset) // 2)) if limit is None else limit
-    walk = Walk(dataset, [protocol], negatives=negatives, coverage=coverage, limit=limit, seed=seed)
+    protocols = ["absent" if protocol is None else protocol]
+    walk = Walk(dataset, protocols, negatives=negatives, coverage=coverage, limit=limit, seed=seed)
     require_scaled_maps(options)
     given = {"max_atoms": atom_counts, "max_cosine": cosine_limits, "beta": betas}
     chosen = {name: _candidates(name, values, options) for name, values in given.items()}
@@ -100,13 +111,33 @@ def tune(
         raise UnghostError("betas are for DAAM on Stable Diffusion: leave them out.")
     lists = [chosen[name] or dict.fromkeys(default) for name, default in defaults.items()]
     changes = [dict(zip(defaults, values, strict=True)) for values in product(*lists)]
+    _require_osp(settings)
+    facts: dict[str, Any] = {"objective": objective, "method": settings.method}
+    images: Iterator[_Image] = ((sample, pairs, None) for sample, pairs in walk)
+    if METHODS[settings.method].fitted:
+        walk.protocols += ["other-object"] if protocol is None else []
+        embed_classes(explainer, walk, settings)
+        weights, probed = fit_heads(explainer, walk, settings)
+        settings, facts["probes"] = replace(settings, head_weights=weights), weights.probes
+        walk.protocols = [max(walk.protocols, key=partial(_images_with_a_pair, probed))]
+        images = _again(walk, probed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OSP left", UnghostWarning)  # poor candidates lose
         arms = _arms(explainer, walk, settings, {str(change): change for change in changes})
     scorer, sums, seen = Scorer(walk, arms), np.zeros(()), dict(tuned_on(options))
-    for sample, pairs in walk:
-        sums = sums + summands(scorer(sample, pairs).scores).sum(0)
+    for sample, pairs, activations in images:
+        if pairs:
+            sums = sums + summands(scorer(sample, pairs, activations).scores).sum(0)
         seen[digest(sample.image)] = sample.id
+    facts |= {"protocol": walk.protocols[0], **walk.describe()}
+    preset = Preset(settings, tuned_model=explainer.adapter.name, tuned_images=seen)
+    if not sums.ndim:
+        message = (
+            f"No image has a negative class for the {walk.protocols[0]} protocol, so the head "
+            "weights were fitted, but OSP's settings and the threshold were not searched."
+        )
+        warnings.warn(message, UnghostWarning, stacklevel=2)
+        return Tuning(preset, facts | {"trials": []})
 
     plain, *trials = _trials(sums, objective, options.get("threshold"))
     falls = objective in LOWER_IS_BETTER
@@ -114,10 +145,22 @@ def tune(
     ranking = sorted(range(len(trials)), key=gains.__getitem__, reverse=True)
     best = replace(arms[1 + ranking[0]].plan.settings, threshold=trials[ranking[0]][0])
     explainer.plan(list(walk.classes), best)  # now the winner's warnings matter
-    preset = Preset(best, tuned_model=explainer.adapter.name, tuned_images=seen)
     rows = [changes[i] | {"threshold": trials[i][0], "gain_over_plain": gains[i]} for i in ranking]
-    facts = {"objective": objective, "protocol": protocol, "method": settings.method}
-    return Tuning(preset, {**facts, **walk.describe(), "trials": rows})
+    return Tuning(replace(preset, settings=best), facts | {"trials": rows})
+
+
+def _images_with_a_pair(probed: list[Probed], protocol: str) -> int:
+    return sum(any(pair.protocol == protocol for pair in each.pairs) for each in probed)
+
+
+def _again(walk: Walk, probed: list[Probed]) -> Iterator[_Image]:
+    """It empties the list, or each image would keep all that the search works out from it."""
+    with progress("Images", len(probed)) as advance:
+        while probed:
+            image_id, pairs, activations = probed.pop(0)
+            own = [pair for pair in pairs if pair.protocol in walk.protocols]
+            yield walk.dataset.load(image_id), own, activations
+            advance(1)
 
 
 def ablate(
@@ -174,13 +217,18 @@ def _candidates(name: str, given: Sequence[Any] | None, options: Options) -> lis
     return list(dict.fromkeys(given))
 
 
+def _require_osp(settings: Settings) -> OSP:
+    if settings.osp is None:
+        raise UnghostError("This varies OSP's settings: leave OSP on.")
+    return settings.osp
+
+
 def _arms(
     explainer: Explainer, walk: Walk, settings: Settings, changes: dict[str, dict[str, Any]]
 ) -> list[Arm]:
-    if settings.osp is None:
-        raise UnghostError("This varies OSP's settings: leave OSP on.")
+    own = _require_osp(settings)
     embed_classes(explainer, walk, settings)
-    variants = {PLAIN: None} | {name: replace(settings.osp, **c) for name, c in changes.items()}
+    variants = {PLAIN: None} | {name: replace(own, **c) for name, c in changes.items()}
     classes = list(walk.classes)
     plans = {n: explainer.plan(classes, replace(settings, osp=osp)) for n, osp in variants.items()}
     return [Arm(name, plan, settings.scale, explainer.adapter) for name, plan in plans.items()]

@@ -91,6 +91,7 @@ class Capability(Enum):
     DENSE_FEATURES = auto()  # its features are `DenseFeatures`, which give presence
     FEATURE_GRADIENTS = auto()  # its features are `DifferentiableFeatures`
     ATTENTION_GRADIENTS = auto()  # its features are a `Trace`
+    HEAD_SHARES = auto()  # its features are a `Trace`, whose cosine splits over heads
     KEY_PROJECTION = auto()  # its features are `Latents`, with OSP on the keys
     CLASSES = auto()  # it is a `Classifier`, and reads no text
 

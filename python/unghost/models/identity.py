@@ -78,8 +78,17 @@ class Identity:
             return "other adapters switched on, or at another scale"
         if old.dtypes == new.dtypes and old.weights != new.weights:
             return "other weights"
-        rounding = max(_ANOTHER_IN_HALF.get(d, _ANOTHER_MACHINE) for d in old.dtypes + new.dtypes)
-        tolerance = _SAME_MACHINE if old.machine == new.machine else rounding
+        tolerance = _SAME_MACHINE if old.machine == new.machine else _rounding(old, new)
         if not close(old.probe, new.probe, tolerance):
             return "other outputs from the same weights, as a hook or another configuration gives"
         return None
+
+    def may_be_rounded(self, other: "Identity") -> bool:
+        """Whether it could be the same model in another precision, which no hash can tell."""
+        if not ((old := self.behaviour) and (new := other.behaviour)) or old.dtypes == new.dtypes:
+            return False
+        return old.adapters == new.adapters and close(old.probe, new.probe, _rounding(old, new))
+
+
+def _rounding(old: Behaviour, new: Behaviour) -> float:
+    return max(_ANOTHER_IN_HALF.get(d, _ANOTHER_MACHINE) for d in old.dtypes + new.dtypes)

@@ -196,4 +196,5 @@ def _describe(model: ImageModel, plan: Plan, shared: int) -> manifest.Manifest:
         "distractors": to_json(words) if isinstance(words, Dictionary) else words,
         "vocabulary": shards.checksum(json.dumps(default_vocabulary()).encode()),
         "removed": dict(zip(plan.prompts[:shared], removed, strict=False)),
+        **({"head_weights": weights.values} if (weights := plan.settings.head_weights) else {}),
     }

@@ -4,6 +4,7 @@ from unghost.attribution.methods.attentioncam import ATTENTIONCAM
 from unghost.attribution.methods.base import SCALES, Method
 from unghost.attribution.methods.cam import CAM
 from unghost.attribution.methods.chefercam import CHEFERCAM
+from unghost.attribution.methods.chili import CHILI
 from unghost.attribution.methods.daam import DAAM
 from unghost.attribution.methods.densecam import DENSECAM
 from unghost.attribution.methods.gradcam import GRADCAM
@@ -19,6 +20,7 @@ METHODS: dict[str, Method] = {
     "legrad": LEGRAD,
     "chefercam": CHEFERCAM,
     "attentioncam": ATTENTIONCAM,
+    "chili": CHILI,
     "daam": DAAM,
 }
 DEFINITIONS = {name: f"{name}-v{method.revision}" for name, method in METHODS.items()}

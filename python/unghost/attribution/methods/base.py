@@ -27,7 +27,8 @@ class Method:
     revision: int = 1  # runs record it, so whatever changes the maps must raise it
     tiles: int = 1
     bears_half: bool = False  # bench/precision.py shows that its calibrated maps do
-    linear: bool = False  # in the query; otherwise it is rectified
+    signed: bool = False  # the opposite query has the opposite map; otherwise it is rectified
+    fitted: bool = False  # it needs the head weights that `tune` fits
     contrast: float = 1  # the power that the calibrated scale raises the min-max map to
     threshold: float = 0.4
     floor: float = 0  # a map with no value above this shows nothing

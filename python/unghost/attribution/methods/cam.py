@@ -16,4 +16,4 @@ def _embeddings(trace: Trace) -> Tensor:
     return trace.tower.head.each_token(trace.tokens(-1))
 
 
-CAM = Method("CAM", cam, linear=True, threshold=0.6)
+CAM = Method("CAM", cam, signed=True, threshold=0.6)

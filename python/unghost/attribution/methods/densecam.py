@@ -21,7 +21,7 @@ DENSECAM = Method(
     revision=2,
     tiles=2,
     bears_half=True,
-    linear=True,
+    signed=True,
     contrast=2,
     floor=-math.inf,  # zero is no landmark: SigLIP's cosines are often negative all over a match
 )

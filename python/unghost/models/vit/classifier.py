@@ -158,7 +158,7 @@ class VitClassifier(Classifier):
 
     @property
     def capabilities(self) -> frozenset[Capability]:
-        return DescribedVit.capabilities | {Capability.CLASSES}
+        return DescribedVit.capabilities - {Capability.HEAD_SHARES} | {Capability.CLASSES}
 
     @property
     def device(self) -> torch.device:

@@ -66,6 +66,8 @@ class DescribedVit(Vision):
         forward = 4 * tokens * (2 * hidden + (layers + 8) * width)
         if needs is Capability.DENSE_FEATURES:
             return Footprint(forward, method=4 * tokens * (2 * hidden + 3 * width), prompt=0)
+        if needs is Capability.HEAD_SHARES:
+            return Footprint(forward, 4 * tokens * (layers + 16) * width, prompt=4 * 3 * width)
         method = 4 * tokens * (layers + 1) * (hidden + 4 * width + heads * tokens)
         return Footprint(forward, method, prompt=4 * 2 * (hidden + width))
 

@@ -5,10 +5,10 @@ block's. Queries are [views, queries, width], or [1, queries, width] when all vi
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +50,23 @@ class Readout(Protocol):
         """
 
 
+class Step(NamedTuple):
+    """An attention with one query, and the MLP after it. Each tensor starts with [views]."""
+
+    owner: "Block | AttentionPoolHead"
+    normed: Tensor  # [tokens, width]
+    logits: Tensor  # [heads, tokens]
+    before: Tensor  # [width]: the stream that both add to
+
+
+class Stream(NamedTuple):
+    """The residual stream that the embedding is read from, through `norm` and `projections`."""
+
+    steps: list[Step]
+    norm: Norm | None
+    projections: tuple[Linear, ...]
+
+
 class Head(ABC):
     family: ClassVar[str]
 
@@ -75,6 +92,14 @@ class Head(ABC):
     def without_pooler_norm(self) -> "Head":
         return self
 
+    def stream(self, trace: "Trace") -> Stream:
+        """Only for a model with `Capability.HEAD_SHARES`."""
+        raise NotImplementedError
+
+    def stream_heads(self, blocks: Sequence[Block]) -> list[int]:
+        """How many heads each step of `stream` has."""
+        return [block.heads for block in blocks]
+
 
 @dataclass(frozen=True)
 class ClassTokenHead(Head):
@@ -97,6 +122,17 @@ class ClassTokenHead(Head):
 
     def through_values(self, last: Block, inputs: Tensor) -> Tensor:
         return self.each_token(last.out(last.value(inputs)))
+
+    def stream(self, trace: "Trace") -> Stream:
+        steps, blocks = [], trace.tower.blocks
+        for layer, block in enumerate(blocks, -len(blocks)):
+            normed = block.norm(tokens := trace.tokens(layer - 1))
+            query = block.query(normed[:, 0]).unflatten(-1, (block.heads, -1))
+            # Folded into the key weights, as the pooler's `probe_keys` are.
+            weights = block.key.jacobian(query).unflatten(0, (block.heads, -1))
+            keys = torch.einsum("vhd,hdw->vhw", query, weights) * query.shape[-1] ** -0.5
+            steps.append(Step(block, normed, keys @ normed.mT, tokens[:, 0]))
+        return Stream(steps, self.norm, self.projections)
 
 
 class _ClassTokenReadout:
@@ -153,6 +189,20 @@ class AttentionPoolHead(Head):
     def without_pooler_norm(self) -> Head:
         return replace(self, norm=None)
 
+    def stream(self, trace: "Trace") -> Stream:
+        normed = self.normalise(trace.tokens(-1))
+        step = Step(self, normed, self.logits(normed), torch.zeros_like(normed[:, 0]))
+        return Stream([step], None, self.projections)
+
+    def stream_heads(self, blocks: Sequence[Block]) -> list[int]:
+        return [self.heads]
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """[views, heads, tokens]."""
+        logits = (normed @ self.probe_keys.T).mT
+        logits[..., : self.unread_prefix].fill_(-torch.inf)
+        return logits
+
     def normalise(self, tokens: Tensor) -> Tensor:
         return tokens if self.norm is None else self.norm(tokens)
 
@@ -184,9 +234,7 @@ class _PooledReadout:
     def __init__(self, head: AttentionPoolHead, tokens: Tensor) -> None:
         self._head, self._tokens, self.rows = head, tokens, tokens.shape[1]
         self._normed = head.normalise(tokens)
-        logits = (self._normed @ head.probe_keys.T).mT
-        logits[..., : head.unread_prefix].fill_(-torch.inf)
-        self._attention = logits.softmax(-1)  # [views, heads, tokens]
+        self._attention = head.logits(self._normed).softmax(-1)  # [views, heads, tokens]
         # Attention sums to one, so the tokens may be mixed before they become values.
         mixed = self._attention @ self._normed
         values = torch.einsum("vhw,hdw->vhd", mixed, head.per_head(head.value, mixed)).flatten(1)
