@@ -63,7 +63,7 @@ def test_the_formats_page_lists_every_format():
     assert set(first_column(sections("docs/formats.md")[0][1])) == set(written)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_resolve(page):
     broken = []
     for link in map(urlsplit, links(tokens(page))):
