@@ -23,6 +23,7 @@ SAMPLES = WORK / "samples"
 IMAGES = SAMPLES / "coco/images"
 PHOTO = IMAGES / "0000.png"
 SIGLIP = ("--model", SAMPLES / "siglip")
+LLAVA = ("--model", SAMPLES / "lvlm/llava")
 PROMPTS = ("-p", "cat", "-p", "dog")
 
 
@@ -64,9 +65,17 @@ def commands() -> None:
     for arguments in [(), ("explain",), ("concepts", "discover")]:
         assert "Usage" in command(*arguments, "--help")[0]
     explain(*SIGLIP)
-    assert result("run", IMAGES, *PROMPTS, *SIGLIP, "--out", "audit")["rows"] == 8
+    assert len(result("segment", PHOTO, *PROMPTS, *SIGLIP)[0]["prompts"]) == 2
+    assert result("compare", PHOTO, *PROMPTS, *SIGLIP)[0]["first"] == "cat"
+    assert result("run", IMAGES, *PROMPTS, *SIGLIP, "--out", "run")["rows"] == 8
+    assert result("export", "run", "--overlays")["images"] == 4
+    assert result("report", "run", "run")["totals"]["flipped"] == 0
     result("evaluate", SAMPLES / "coco", *SIGLIP, "--out", "evaluation")
-    for folder in ("audit", "evaluation"):
+    assert result("chat", PHOTO, "--answer", "A dog.", *LLAVA)["phrases"][0]["text"] == "dog"
+    Path("said.csv").write_text(f"image,caption\n{PHOTO},A dog and a cat.\n")
+    audit = result("audit", "said.csv", "--answer-column", "caption", *LLAVA, "--out", "audit")
+    assert audit["rows"] == 2
+    for folder in ("run", "evaluation", "audit"):
         assert "<script" in Path(command("report", folder)[0].strip()).read_text()
 
     needs("open-clip", "explain", PHOTO, *PROMPTS, "--model", SAMPLES / "open-clip")
@@ -79,12 +88,12 @@ def commands() -> None:
     needs("app", "app", "--port", 0, *SIGLIP)
     needs("ray", "run", IMAGES, *PROMPTS, *SIGLIP, "--ray", "local")
     needs("ray", "evaluate", SAMPLES / "coco", *SIGLIP, "--ray", "local")
-    discover = ("concepts", "discover", IMAGES, "-c", "cat", "--model")
-    needs("ray", *discover, SAMPLES / "lvlm/llava", "--ray", "local")
-    for family in ("smolvlm2", "qwen2-vl", "qwen2.5-vl", "gemma3n"):
-        needs("lvlm", *discover, SAMPLES / "lvlm" / family)
-    checkpoint = SAMPLES / "sam/vit_b.safetensors"
-    needs("sam", *discover, SAMPLES / "lvlm/llava", "--crops", "sam", "--sam", checkpoint)
+    discover = ("concepts", "discover", IMAGES, "-c", "cat")
+    needs("ray", *discover, *LLAVA, "--ray", "local")
+    for folder in (SAMPLES / "lvlm").iterdir():
+        if folder.name not in ("llava", "smolvlm"):
+            needs("lvlm", *discover, "--model", folder)
+    needs("sam", *discover, *LLAVA, "--crops", "sam", "--sam", SAMPLES / "sam/vit_b.safetensors")
 
     discover_in("llava")
 
