@@ -1,17 +1,21 @@
-"""The default against its alternatives, under the `absent` protocol.
+"""The default against its alternatives, on the reporting half of a dataset: see docs/results.md.
 
+python bench/default.py controls DATASET       # OSP, against random words and the mean word
 python bench/default.py faithfulness DATASET   # insertion and deletion, against plain LeGrad
-python bench/default.py cost DATASET           # time, against min-max LeGrad
+python bench/default.py cost DATASET           # time for one photo, against min-max LeGrad
 """
 
-import sys
+import argparse
 from functools import partial
 
 import numpy as np
 
 import unghost
+from ghosts import HALVES
 from timing import machine, medians
 from unghost.attribution.settings import Settings
+from unghost.data.datasets import Dataset, open_dataset
+from unghost.evaluation import evaluate
 from unghost.evaluation.protocols import Walk
 from unghost.evaluation.result import measure
 from unghost.evaluation.scorer import PLAIN, Arm
@@ -19,8 +23,13 @@ from unghost.evaluation.scorer import PLAIN, Arm
 STEPS = 6
 
 
-def faithfulness(explainer: unghost.Explainer, walk: Walk) -> None:
-    classes = list(walk.dataset.classes)
+def controls(explainer: unghost.Explainer, dataset: Dataset) -> None:
+    protocols, arms = ["absent", "nearest"], ["random-atoms", "vocabulary-mean"]
+    print(evaluate(explainer, dataset, protocols=protocols, controls=arms).table())
+
+
+def faithfulness(explainer: unghost.Explainer, dataset: Dataset) -> None:
+    walk, classes = Walk(dataset, "absent"), list(dataset.classes)
     variants = {"default": Settings(), "plain LeGrad": Settings("legrad", None, "minmax")}
     arms = [
         Arm(PLAIN, explainer.plan(classes, settings), settings.scale, explainer.adapter)
@@ -40,9 +49,8 @@ def faithfulness(explainer: unghost.Explainer, walk: Walk) -> None:
     print(f"default minus LeGrad, {STEPS} steps, 95% interval: {low:+.2f} to {high:+.2f}")
 
 
-def cost(explainer: unghost.Explainer, walk: Walk) -> None:
-    image = walk.dataset.load(walk.dataset.ids[0]).image
-    explain = partial(explainer.explain, image, walk.dataset.classes)
+def cost(explainer: unghost.Explainer, dataset: Dataset) -> None:
+    explain = partial(explainer.explain, dataset.load(dataset.ids[0]).image, dataset.classes)
     seconds = medians(
         {
             "minmax LeGrad": partial(explain, method="legrad", scale="minmax"),
@@ -50,13 +58,22 @@ def cost(explainer: unghost.Explainer, walk: Walk) -> None:
             "default": explain,
         }
     )
-    print(f"{machine()}; {len(walk.dataset.classes)} prompts")
+    print(f"{machine()}; {len(dataset.classes)} prompts")
     for name, value in seconds.items():
         print(f"{name}: {value:.2f} s, {value / seconds['minmax LeGrad']:.1f}x")
 
 
+def main() -> None:
+    jobs = {job.__name__: job for job in (controls, faithfulness, cost)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("dataset")
+    parser.add_argument("--half", choices=HALVES, default="reporting")
+    arguments = parser.parse_args()
+    dataset = open_dataset(arguments.dataset)
+    dataset.ids = sorted(dataset.ids)[HALVES[arguments.half]]
+    jobs[arguments.job](unghost.Explainer.from_pretrained(), dataset)
+
+
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (faithfulness, cost)}
-    if len(sys.argv) != 3 or sys.argv[1] not in jobs:
-        sys.exit(__doc__)
-    jobs[sys.argv[1]](unghost.Explainer.from_pretrained(), Walk(sys.argv[2], "absent"))
+    main()

@@ -36,7 +36,7 @@ def _stock(model_folder, tmp_path_factory):
     write_coco(folder, images=4)  # instances.json and images/
     shutil.copytree(folder / "images", folder / "coco/val2017")
     shutil.copy(folder / "instances.json", folder / "coco/instances_val2017.json")
-    shutil.copytree(folder / "coco", folder / "reported")
+    shutil.copytree(folder / "coco", folder / "data/coco-dev")
     for name in ("labels.txt", "classes.txt"):
         (folder / name).write_text("\n".join(CLASSES))
     (folder / "words.json").write_text(json.dumps(["tree", "car"]))
