@@ -13,7 +13,6 @@ CANNOT_RUN = {
     "unghost app": "It serves until it is stopped",
     "open_clip:ViT-B-16/laion2b_s34b_b88k": "The paper's tables need its datasets",
     "-c toilet": "The measured results need the real images and weights",
-    "discover first-8": "Likewise",
     "open_clip:RN50/openai": "Likewise",
 }
 
