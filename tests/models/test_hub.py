@@ -1,5 +1,6 @@
 """Every loader against a hub on loopback, which notes each request."""
 
+import copy
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -76,6 +78,14 @@ def publish(root, model_folder, siglip):
     config["text_cfg"] |= {"hf_tokenizer_name": "someone/timm", "vocab_size": 300}
     tiny_models.save_open_clip(config, root / "timm")
 
+    # Neither of these has a config.json at its root.
+    shutil.copytree(model_folder, root / "sentence/0_CLIPModel")
+    (root / "sentence/modules.json").write_text('[{"path": "0_CLIPModel"}]')
+    lora = peft.LoraConfig(target_modules=["v_proj"])
+    peft.get_peft_model(copy.deepcopy(siglip.model), lora).save_pretrained(root / "adapter")
+    lora.base_model_name_or_path = "someone/sharded"
+    lora.save_pretrained(root / "adapter")
+
 
 @pytest.fixture(scope="module")
 def hub(model_folder, tiny, tmp_path_factory):
@@ -110,7 +120,8 @@ def hub(model_folder, tiny, tmp_path_factory):
 
     steps = [(step, kind, step == "allowed") for step in ("refused", "allowed") for kind in KINDS]
     steps += [("offline-refused", "siglip", False), ("offline", "siglip", True)]
-    steps += [(step, name, False) for name in ("timm", "sharded") for step in ("safe", "offline")]
+    for name in ("timm", "sharded", "sentence", "adapter"):
+        steps += [("safe", name, False), ("offline", name, False)]
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
@@ -152,4 +163,9 @@ def test_offline_the_cache_gives_the_same_answers(hub):
 
 @pytest.mark.parametrize("name", ["timm", "sharded"])
 def test_a_mirrors_plain_404_is_no_lost_connection(hub, name):
+    assert hub.results[f"safe {name}"] == hub.results[f"offline {name}"] == COMMIT
+
+
+@pytest.mark.parametrize("name", ["sentence", "adapter"])
+def test_offline_a_model_without_a_config_of_its_own_loads_from_the_cache(hub, name):
     assert hub.results[f"safe {name}"] == hub.results[f"offline {name}"] == COMMIT

@@ -13,6 +13,12 @@ from unghost.data.text import parse_json, read_text
 
 TRANSFORMERS_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"
+OPEN_CLIP_PREFIXES = "open_clip:", "hf-hub:", "local-dir:"
+# Any model has one of these at its root, and it says which library's the model is.
+LAYOUT_FILES = (
+    *("config.json", "open_clip_config.json", "model_index.json"),
+    *("modules.json", "adapter_config.json"),
+)
 
 
 class _UnreachableError(UnghostError):
@@ -105,8 +111,7 @@ def revision(name: str) -> str | None:
     """The commit that a hub name was last downloaded at. A folder has none."""
     if Path(name).is_dir():
         return None
-    kinds = ("open_clip_config", "model_index", "modules", "adapter_config")
-    for file in ("config.json", *(f"{kind}.json" for kind in kinds)):
+    for file in LAYOUT_FILES:
         try:
             if isinstance(path := try_to_load_from_cache(name.removeprefix("hf-hub:"), file), str):
                 return Path(path).parent.name

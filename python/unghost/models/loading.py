@@ -97,7 +97,7 @@ def wrap_model(model: Any, processor: Any) -> ImageModel:
 
 
 def _is_classifier(name: str) -> bool:
-    is_tagged = name.startswith(("open_clip:", "hf-hub:", "local-dir:"))
+    is_tagged = name.startswith(hub.OPEN_CLIP_PREFIXES)
     return not is_tagged and _layout(name) == "config.json" and classifier.is_saved(name)
 
 

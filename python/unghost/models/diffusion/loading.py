@@ -24,13 +24,13 @@ _XL = {"StableDiffusionXLPipeline", "StableDiffusionXLImg2ImgPipeline"}
 
 def is_diffusion(name: str | os.PathLike[str]) -> bool:
     name = os.path.expanduser(name)
-    if name.startswith(("open_clip:", "hf-hub:", "local-dir:")):
+    if name.startswith(hub.OPEN_CLIP_PREFIXES):
         return False
     try:
         return hub.find(name, INDEX_FILE) is not None
     except UnghostError:
         # Offline, a file that never existed looks unreachable: only the cache can tell.
-        if any(hub.is_cached(name, file) for file in ("config.json", "open_clip_config.json")):
+        if any(hub.is_cached(name, file) for file in hub.LAYOUT_FILES):
             return False
         raise
 
