@@ -1,12 +1,17 @@
+import os
+import time
+
 import numpy as np
 import pytest
+from PIL import Image
 
 from support.scripted_lvlm import NAMES, ScriptedLVLM, scene
 from unghost import UnghostError, UnghostWarning, concepts
 from unghost.concepts import discovery
-from unghost.concepts.crops import Cropper, Original, grid
+from unghost.concepts.crops import Cropper, Original, grid, survey
 from unghost.concepts.work import open_work
 from unghost.data.images import digest
+from unghost.data.sources import open_images
 
 
 def test_the_papers_window_gives_six_crops():
@@ -26,6 +31,16 @@ def test_the_grid_covers_the_image_with_squares(size):
 def test_a_thin_image_is_sampled_from_end_to_end():
     tops = [box[1] for box in grid(1, 1000, 4)]
     assert tops == pytest.approx([125, 375, 625, 875], abs=2)
+
+
+def test_a_photo_that_is_replaced_at_the_same_size_and_time_is_read_again(tmp_path):
+    with open_work(None) as work:
+        for colour in ("red", "blue"):
+            (photo := Image.new("RGB", (8, 8), colour)).save(path := tmp_path / "a.bmp")
+            os.utime(path, (0, 0))  # as an archive with fixed times leaves it
+            time.sleep(0.06)  # a tick of the file system's clock
+            (original,), _ = survey(open_images(tmp_path), work)
+            assert original.digest == digest(photo)
 
 
 class Triangles:

@@ -79,8 +79,10 @@ def _digests(listed: Sequence[NamedImage], work: Work) -> Iterator[str | Unghost
 def _stamp(image: NamedImage) -> bytes | None:
     if image.path is None or not os.path.isfile(image.path):
         return None
-    stat = os.stat(image.path)
-    return key("file", os.path.abspath(image.path), stat.st_size, stat.st_mtime_ns)
+    stat = os.stat(image.path)  # an archive restores the mtime, but nothing restores the ctime
+    return key(
+        "file", os.path.abspath(image.path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    )
 
 
 def _digest(image: NamedImage) -> str | UnghostError:
