@@ -20,6 +20,15 @@ def whole_number(value: object, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def whole_number_or_none(value: object, name: str, least: int = 1) -> int | None:
+    return None if value is None else whole_number(value, name, least)
+
+
+def flag(value: object, name: str) -> None:
+    if not isinstance(value, bool):
+        raise UnghostError(f"{name} must be True or False, not {value!r}.")
+
+
 def fraction(value: object, name: str) -> float:
     # Compared as it is: float() overflows on a long enough integer.
     if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= 1:

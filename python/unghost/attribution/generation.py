@@ -72,8 +72,7 @@ def trace_generation(
         None if max_cosine is None else checks.fraction(max_cosine, "max_cosine"),
     )
     lists = _checked_distractors({} if distractors is None else distractors)
-    if not isinstance(steer, bool):
-        raise UnghostError(f"steer must be True or False, not {steer!r}.")
+    checks.flag(steer, "steer")
     if steer and not any(lists.values()):
         raise UnghostError("steer=True has nothing to project out: pass distractors too.")
     watcher = Watcher(wrap_pipeline(pipeline), lists, projection)

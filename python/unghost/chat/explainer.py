@@ -98,8 +98,7 @@ class ChatExplainer:
     # The rest serves unghost's own jobs, and may change.
 
     def view(self, image: ImageLike, *, split: bool = False) -> "View":
-        if not isinstance(split, bool):
-            raise UnghostError(f"split must be True or False, not {split!r}.")
+        checks.flag(split, "split")
         photo, model = load_image(image), self.adapter
         with plain_computation(model.device):
             sight = Sight(model, model.inspect(model.encode(photo, split=split)))

@@ -93,8 +93,7 @@ class DiscoverySettings:
         checks.one_of(self.decomposer, DECOMPOSERS, "decomposer")
         checks.one_of(self.prompt, GUIDED, "prompt")
         checks.one_of(self.crops, ("grid", "sam"), "kind of crops")
-        if not isinstance(self.contrast, bool):
-            raise UnghostError(f"contrast is {self.contrast!r}: give True or False.")
+        checks.flag(self.contrast, "contrast")
         if self.sam is not None and self.crops != "sam":
             raise UnghostError("A SAM model is only used with crops='sam': set that too.")
         if self.atoms is not None and self.pipeline == "cgdl":

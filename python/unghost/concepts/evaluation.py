@@ -82,7 +82,7 @@ def evaluate(
     listed = dictionaries if isinstance(dictionaries, Sequence) else [dictionaries]
     if not listed or not all(isinstance(each, ConceptDictionary) for each in listed):
         raise UnghostError("Give dictionaries from concepts.discover or concepts.load.")
-    limit = None if limit is None else checks.whole_number(limit, "limit")
+    limit = checks.whole_number_or_none(limit, "limit")
     batch_size = checks.whole_number(batch_size, "batch_size")
     labelled, seed = _open(dataset, images, split), checks.whole_number(seed, "seed", 0)
     listed[0].loader.check()
@@ -131,7 +131,7 @@ def compare(
         checks.some_of(decomposers, DECOMPOSERS, "decomposer"),
         checks.some_of(prompts, GUIDED, "prompt"),
     )
-    limit = None if limit is None else checks.whole_number(limit, "limit")
+    limit = checks.whole_number_or_none(limit, "limit")
     if checks.fraction(test_share, "test_share") == 0:
         raise UnghostError("test_share=0 leaves nothing to measure on: raise it.")
     batch_size = checks.whole_number(batch_size, "batch_size")

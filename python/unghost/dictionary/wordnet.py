@@ -34,8 +34,7 @@ def from_wordnet(
         per_relation: The most words to take from each of the three relations.
     """
     labels = as_classes(classes)
-    if per_relation is not None:
-        per_relation = checks.whole_number(per_relation, "per_relation")
+    per_relation = checks.whole_number_or_none(per_relation, "per_relation")
     # An id that WordNet lacks has no name to share.
     named = [label for label in labels if not wordnet.NOUN_ID.fullmatch(folded_name(label))]
     shared = named if include_classes else []

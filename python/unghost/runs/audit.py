@@ -6,6 +6,7 @@ from functools import cache, cached_property, partial
 from importlib.metadata import version
 from importlib.resources import files
 
+from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Location, Storage
 from unghost.chat.explainer import DEFAULT_QUESTION, MAX_TOKENS, ChatExplainer, Request
@@ -16,7 +17,7 @@ from unghost.models.lvlm import LVLM, Question
 from unghost.runs import manifest, shards
 from unghost.runs.audit_folder import Audit
 from unghost.runs.auditor import Auditor, Interview, Orders
-from unghost.runs.driver import Job, Prepared, Schedule, count_or_none, describe_model, require_flag
+from unghost.runs.driver import Job, Prepared, Schedule, describe_model
 
 _SHARD_SIZE, _BATCH_SIZE = 64, 8
 # All that decides which words are judged, and as what.
@@ -72,14 +73,14 @@ def audit(
     """
     if not isinstance(explainer, ChatExplainer):
         raise UnghostError("audit takes the model first: unghost.ChatExplainer.from_pretrained().")
-    require_flag(split, "split")
+    checks.flag(split, "split")
     texts = TextColumns(question_column, answer_column)
     asked = _questions(questions, texts)
     for question in asked or [DEFAULT_QUESTION]:
         Request.checked(question, None, None, method, max_tokens)
     interview = Interview(list(dict.fromkeys(asked)))
-    keep_maps = count_or_none(keep_maps, "keep_maps", 0)
-    batch_size = count_or_none(batch_size, "batch_size") or _BATCH_SIZE
+    keep_maps = checks.whole_number_or_none(keep_maps, "keep_maps", 0)
+    batch_size = checks.whole_number_or_none(batch_size, "batch_size") or _BATCH_SIZE
     orders = Orders(interview, method, int(max_tokens), split, keep_maps, batch_size)
     schedule = Schedule(prune, shard_size, ray, workers)
     source = open_source(images, image_root=image_root, texts=texts, columns=Columns(image_column))

@@ -63,8 +63,8 @@ class Schedule:
     workers: int | None
 
     def __post_init__(self) -> None:
-        require_flag(self.prune, "prune")
-        self.shard_size = count_or_none(self.shard_size, "shard_size")
+        checks.flag(self.prune, "prune")
+        self.shard_size = checks.whole_number_or_none(self.shard_size, "shard_size")
         cluster.check(self.ray, self.workers)
 
     def carry_out(self, job: Job, asking: Asking, source: Source, storage: Storage) -> None:
@@ -127,15 +127,6 @@ class Schedule:
                         raise cluster.unreadable_there(item.id, bad[item.id])
                 yield shard
                 advance(len(task.items))
-
-
-def require_flag(value: object, name: str) -> None:
-    if not isinstance(value, bool):
-        raise UnghostError(f"{name} must be True or False, not {value!r}.")
-
-
-def count_or_none(value: int | None, name: str, least: int = 1) -> int | None:
-    return None if value is None else checks.whole_number(value, name, least)
 
 
 def describe_model(model: ImageModel | LVLM) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Unpack
 
+from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Location, Storage
 from unghost.attribution import presence
@@ -25,7 +26,7 @@ from unghost.data.truth import Truth
 from unghost.dictionary import Dictionary, default_vocabulary, to_json
 from unghost.models.base import ImageModel
 from unghost.runs import manifest, shards
-from unghost.runs.driver import Job, Prepared, Schedule, count_or_none, describe_model, require_flag
+from unghost.runs.driver import Job, Prepared, Schedule, describe_model
 from unghost.runs.folder import Run
 from unghost.runs.questions import Questions
 from unghost.runs.worker import Orders, Worker
@@ -81,12 +82,12 @@ def run(
     """
     if not isinstance(explainer, Explainer):
         raise UnghostError("run takes the model first: unghost.Explainer.from_pretrained(name).")
-    require_flag(segment, "segment")
+    checks.flag(segment, "segment")
     segment = segment or within is not None
-    keep_maps = count_or_none(keep_maps, "keep_maps", 0)
+    keep_maps = checks.whole_number_or_none(keep_maps, "keep_maps", 0)
     schedule = Schedule(prune, shard_size, ray, workers)
-    batch_size = count_or_none(batch_size, "batch_size")
-    memory_mb = count_or_none(memory_mb, "memory_mb")
+    batch_size = checks.whole_number_or_none(batch_size, "batch_size")
+    memory_mb = checks.whole_number_or_none(memory_mb, "memory_mb")
     columns = Columns(image_column, label_column)
     source = open_source(
         images, image_root=image_root, folder_labels=folder_labels, columns=columns
