@@ -17,6 +17,7 @@ from support.runs import killed_after, results, snapshot, stamps
 from support.tables import write_parquet
 from support.tiny_lvlms import llava, smolvlm
 from unghost import ChatExplainer, UnghostError
+from unghost.chat.explainer import DeferredChatExplainer
 from unghost.chat.methods import DEFAULT_METHOD, METHODS
 from unghost.runs import audit as job
 from unghost.runs import auditor
@@ -187,7 +188,7 @@ def test_other_settings_are_refused_before_the_model_loads(start, tmp_path, opti
     start()
     before = snapshot(tmp_path / "out")
     with pytest.raises(UnghostError, match=message):
-        start(model=job.DeferredChatExplainer(pytest.fail), **options)
+        start(model=DeferredChatExplainer(pytest.fail), **options)
     assert snapshot(tmp_path / "out") == before
 
 

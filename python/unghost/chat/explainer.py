@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -106,6 +107,17 @@ class ChatExplainer:
 
     def __repr__(self) -> str:
         return f"ChatExplainer({self.adapter.name!r}, device={str(self.adapter.device)!r})"
+
+
+class DeferredChatExplainer(ChatExplainer):
+    """Loads on first use, so that a command reports a mistake in its flags without waiting."""
+
+    def __init__(self, load: Callable[[], ChatExplainer]) -> None:
+        self._load = load
+
+    @cached_property
+    def adapter(self) -> LVLM:  # type: ignore[override]
+        return self._load().adapter
 
 
 @dataclass(frozen=True)

@@ -56,11 +56,12 @@ def audit(
 ) -> None:
     """Judge each phrase that a chat model, or a caption, says of every image of a dataset."""
     from unghost._utils.storage import Storage
+    from unghost.chat.explainer import DeferredChatExplainer
     from unghost.runs import audit as job
 
     with resumable(storage := Storage(out)):
         result = job.audit(
-            job.DeferredChatExplainer(model.load),
+            DeferredChatExplainer(model.load),
             source,
             question or None,
             out=out,

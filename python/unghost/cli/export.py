@@ -72,8 +72,8 @@ class ExportFlags:
 
 def _coco_file(source: list[str]) -> Path | None:
     """The source of the images, if it is one."""
-    from unghost.data.datasets.coco import read_json
     from unghost.data.sources.coco import is_coco
+    from unghost.data.text import read_json
 
     path = Path(source[0]).expanduser()
     is_json = len(source) == 1 and path.suffix.lower() == ".json" and path.is_file()

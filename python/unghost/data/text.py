@@ -10,7 +10,7 @@ from typing import Any
 from unghost._utils.claims import UNSEALED, claim_file, is_sealed, seal
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import json_bytes, write_atomically
-from unghost.data.files import describe, open_file
+from unghost.data.files import describe, open_file, size_of
 
 MAX_TEXT_BYTES = 64 * 2**20
 
@@ -73,6 +73,11 @@ def read_text(
             "pass plain text, saved as UTF-8."
         )
     return unicodedata.normalize("NFC", text) if compose else text
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """Parse a JSON file of any size."""
+    return parse_json(read_text(path, limit=size_of(path)), describe(path))
 
 
 def visible(text: str) -> str:

@@ -1,8 +1,8 @@
 """An audit: the job of judging each phrase that is said of every image."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.resources import files
 
@@ -13,7 +13,7 @@ from unghost.chat.explainer import DEFAULT_QUESTION, MAX_TOKENS, ChatExplainer, 
 from unghost.chat.explanation import GROUNDED
 from unghost.chat.methods import DEFAULT_METHOD, METHODS
 from unghost.data.sources import Columns, SourceLike, TextColumns, open_source
-from unghost.models.lvlm import LVLM, Question
+from unghost.models.lvlm import Question
 from unghost.runs import manifest, shards
 from unghost.runs.audit_folder import Audit
 from unghost.runs.auditor import Auditor, Interview, Orders
@@ -87,17 +87,6 @@ def audit(
     storage = Storage(out)
     schedule.carry_out(_AuditJob(explainer, orders, bool(texts.answer)), interview, source, storage)
     return Audit(storage, source.root)
-
-
-class DeferredChatExplainer(ChatExplainer):
-    """Loads on first use, so that a command reports a mistake in its flags without waiting."""
-
-    def __init__(self, load: Callable[[], ChatExplainer]) -> None:
-        self._load = load
-
-    @cached_property
-    def adapter(self) -> LVLM:  # type: ignore[override]
-        return self._load().adapter
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from unghost.data.datasets.masks import Instance, UprightImage
 from unghost.data.datasets.parents import descendants, parent_key
 from unghost.data.datasets.places import ImageFolder, find_images
 from unghost.data.datasets.shapes import decode_mask
-from unghost.data.files import describe, size_of, warn
-from unghost.data.text import parse_json, read_text, visible
+from unghost.data.files import describe, warn
+from unghost.data.text import read_json, visible
 
 UNKNOWN_CATEGORY = "its category_id is not among the categories, so no class is known to be absent"
 _LISTS = ("images", "annotations", "categories")
@@ -285,11 +285,6 @@ class Instances:
 
     def _item(self, kind: str, record: dict[str, Any], number: int) -> str:
         return f"{self.path.name}, {kind} {_key(record.get('id')) or f'at position {number}'}"
-
-
-def read_json(path: Path) -> Any:
-    """Parse a JSON file of any size."""
-    return parse_json(read_text(path, limit=size_of(path)), describe(path))
 
 
 def _key(value: Any) -> str:

@@ -12,11 +12,11 @@ from PIL import Image
 
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Location, is_url
-from unghost.data.datasets.coco import Instances, read_json
+from unghost.data.datasets.coco import Instances
 from unghost.data.datasets.masks import UprightImage
 from unghost.data.files import describe
 from unghost.data.images import turn_of
-from unghost.data.text import visible
+from unghost.data.text import read_json, visible
 from unghost.data.truth import Classes
 
 _UNDOING = {

@@ -6,10 +6,11 @@ from pathlib import Path, PurePosixPath
 
 from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped, folder_holding, look_up
-from unghost.data.datasets.coco import Instances, read_json
+from unghost.data.datasets.coco import Instances
 from unghost.data.datasets.places import ImageFolder
 from unghost.data.files import describe, warn
 from unghost.data.labels import readable
+from unghost.data.text import read_json
 from unghost.data.wordnet import NOUN_ID
 
 

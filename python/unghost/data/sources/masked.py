@@ -14,7 +14,7 @@ from PIL import Image
 
 from unghost._utils.errors import UnghostError
 from unghost.data.datasets.base import Dataset, Sample, Skipped, is_background, look_up
-from unghost.data.datasets.coco import annotation_files, read_json
+from unghost.data.datasets.coco import annotation_files
 from unghost.data.datasets.masks import (
     Instance,
     UprightImage,
@@ -40,6 +40,7 @@ from unghost.data.sources.rows import (
     unique_ids,
 )
 from unghost.data.sources.shuffled import Shuffled
+from unghost.data.text import read_json
 
 Classes: TypeAlias = Sequence[str] | Mapping[int, str] | str | os.PathLike[str]
 _CLASS_FILES = ("classes.txt", "id2label.json")
