@@ -1,6 +1,7 @@
 """Users' text stays text: in terminals, Markdown and figures."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 _MOST_TEXTS = 10
@@ -18,6 +19,12 @@ def printable_lines(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\u200c\u200d" else " " for c in lines)
 
 
+def reads_from_right(text: str) -> bool:
+    """As its first letter with a direction says."""
+    kinds = map(unicodedata.bidirectional, text)
+    return next((kind for kind in kinds if kind in ("L", "R", "AL")), "L") != "L"
+
+
 def read_as(prompt: str, text: str, longest: int = 60) -> str:
     """What the model was given, if that is not the prompt. The end shows where it was cut."""
     if text == prompt:
@@ -27,10 +34,10 @@ def read_as(prompt: str, text: str, longest: int = 60) -> str:
     return f"read as “{printable(text)}”"
 
 
-def with_text(prompt: str, text: str, longest: int | None = None) -> str:
+def with_text(prompt: str, text: str) -> str:
     """The prompt and, in brackets, any other text that the model was given for it."""
-    note = read_as(prompt, text, longest or 60)
-    return printable(prompt, longest) + (note and f" ({note})")
+    note = read_as(prompt, text)
+    return printable(prompt) + (note and f" ({note})")
 
 
 def list_texts(texts: Mapping[str, str]) -> list[str]:

@@ -61,12 +61,6 @@ def _grids(findings: Findings) -> bytes:
     return _npz(grids)
 
 
-def _labels(result: Segmentation) -> bytes:
-    image = Image.fromarray(result.labels.numpy().astype(np.uint8) + np.uint8(1))  # none wraps to 0
-    image.putpalette(segmentation_figure.palette(result).tobytes())
-    return _png(image)
-
-
 def _comparison_row(result: Comparison) -> bytes:
     names = "first", "second", "preferred", "margin", "highest", "lowest", "reference"
     summary, how = result.to_dict(), {"method": result.method, "model": result.model}
@@ -101,7 +95,7 @@ OF_SEGMENTATION: dict[str, Callable[[Segmentation], bytes]] = {
         row | {"model": result.model} for row in result.to_dict()["prompts"]
     ),
     "json": _json,
-    "labels.png": _labels,
+    "labels.png": lambda result: _png(segmentation_figure.label_image(result)),
 }
 OF_COMPARISON: dict[str, Callable[[Comparison], bytes]] = {
     "png": lambda result: comparison_figure.draw_png(result, _DPI),

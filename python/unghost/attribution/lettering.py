@@ -11,7 +11,7 @@ from matplotlib.ft2font import FT2Font
 from PIL import ImageDraw, ImageFont
 
 from unghost._utils.errors import UnghostWarning
-from unghost._utils.text import printable_lines
+from unghost._utils.text import printable_lines, reads_from_right
 
 Colour = str | tuple[int, ...]
 _LONGEST = 200  # characters: more than ever fit
@@ -57,9 +57,7 @@ def _runs(text: str, bold: bool) -> list[tuple[str, str]]:
         files.append(files[-1] if joins else _file_with(letter, bold) or files[0])
     groups = groupby(zip(text, files[1:], strict=True), lambda each: each[1])
     runs = [("".join(letter for letter, _ in group), file) for file, group in groups]
-    kinds = map(unicodedata.bidirectional, text)
-    from_right = next((kind for kind in kinds if kind in ("L", "R", "AL")), "L") != "L"
-    return runs[::-1] if from_right else runs
+    return runs[::-1] if reads_from_right(text) else runs
 
 
 @lru_cache(4096)

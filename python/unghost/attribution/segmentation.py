@@ -140,12 +140,12 @@ class Segmentation:
             masks: Write each prompt's mask as a PNG too.
             boxes: Outline the boxes in the overlay.
         """
-        from unghost.attribution.segmentation_figure import overlay
+        from unghost.attribution.segmentation_figure import label_image, overlay
 
         require_folder(folder)
         longest = None if overlays else SAVED_SIDE
         files: Writers = {
-            "labels": (".labels.png", as_png(self._label_image)),
+            "labels": (".labels.png", as_png(lambda: label_image(self))),
             "overlay": (".png", as_png(lambda: overlay(self, longest, boxes=boxes))),
         }
         if masks:
@@ -154,21 +154,6 @@ class Segmentation:
             files = {**files, **cut}
         summary = self.to_dict() | {"image": os.fspath(name)}
         return write_numbered(folder, Path(name).stem, files, summary)
-
-    def _numbers(self) -> np.ndarray:
-        """Each label plus one, in a quarter of the memory."""
-        return self.labels.numpy().astype(np.uint16) + np.uint16(1)  # "none" wraps round to 0
-
-    def _label_image(self) -> Image.Image:
-        """A palette changes no value, and lets a viewer show them."""
-        from unghost.attribution.segmentation_figure import palette
-
-        values = self._numbers()
-        if len(self.prompts) > 255:
-            return Image.fromarray(values)
-        image = Image.fromarray(values.astype(np.uint8))
-        image.putpalette(palette(self).tobytes())
-        return image
 
     def _repr_png_(self) -> bytes:
         from unghost.attribution.segmentation_figure import draw_png

@@ -48,6 +48,16 @@ def palette(result: "Segmentation") -> np.ndarray:
     return np.concatenate([np.zeros((1, 3), np.uint8), colours])
 
 
+def label_image(result: "Segmentation") -> Image.Image:
+    """Each label plus one. A palette changes no value, and lets a viewer show them."""
+    values = result.labels.numpy().astype(np.uint16) + np.uint16(1)  # "none" wraps round to 0
+    if len(result.prompts) > 255:
+        return Image.fromarray(values)
+    image = Image.fromarray(values.astype(np.uint8))
+    image.putpalette(palette(result).tobytes())
+    return image
+
+
 def overlay(
     result: "Segmentation", longest: int | None = None, *, label: bool = True, boxes: bool = False
 ) -> Image.Image:

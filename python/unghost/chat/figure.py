@@ -1,7 +1,6 @@
 """Draws an answer with its phrases marked, beside the photo and their maps."""
 
 import math
-import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 
 from unghost._utils.plotting import png
-from unghost._utils.text import printable
+from unghost._utils.text import printable, reads_from_right
 from unghost.attribution.captions import ABSENT, Line, caption, outline
 from unghost.attribution.figure import COLOURS, INK, MUTED, RULE, overlaid
 from unghost.chat import marking
@@ -84,8 +83,7 @@ class Sheet:
 
     def _paragraph(self, pieces: Iterable[Piece], top: float, most: int) -> float:
         letters = [(letter, piece) for piece in pieces for letter in piece.text]
-        kinds = (unicodedata.bidirectional(letter) for letter, _ in letters)
-        from_right = next((kind for kind in kinds if kind in ("L", "R", "AL")), "L") != "L"
+        from_right = reads_from_right("".join(letter for letter, _ in letters))
         for number, line in enumerate(self._wrapped(letters)):
             top += _LINE if line else _LINE / 2
             if number == most:

@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unghost._utils.errors import UnghostError
-from unghost.data.files import Place, describe, open_file
 from unghost.data.text import COMMENT, filled_lines, lines, parse_json, unfenced, without_comments
+
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
 
 _DELIMITERS = "\t;|,"
 _NO_DELIMITER = "\x1f"  # read_text refuses control characters, so this splits nothing
@@ -178,25 +180,14 @@ def json_line_records(text: str, roles: Roles, source: str) -> Iterator[Record]:
         yield _record(f"line {number}", value, roles, source)
 
 
-def parquet_records(path: Place, roles: Roles) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    source, role = describe(path), roles[0]
-    try:
-        with open_file(path) as stream, pq.ParquetFile(stream) as file:
-            schema = file.schema_arrow
-            if role not in (columns := find_columns(tuple(schema.names), roles, source)):
-                raise no_column(schema.names, role, source)
-            require_named(schema.names, roles, source)
-            batches = file.iter_batches(columns=list(columns.values()))
-            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
-                yield _record(f"row {number}", row, roles, source)
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        reason = " ".join(str(error).split())
-        raise UnghostError(
-            f"{source} is not a readable Parquet file ({reason}); copy or export it again."
-        ) from error
+def parquet_records(file: "pq.ParquetFile", roles: Roles, source: str) -> Iterator[Record]:
+    names = file.schema_arrow.names
+    if roles[0] not in (columns := find_columns(tuple(names), roles, source)):
+        raise no_column(names, roles[0], source)
+    require_named(names, roles, source)
+    batches = file.iter_batches(columns=list(columns.values()))
+    for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
+        yield _record(f"row {number}", row, roles, source)
 
 
 def csv_records(header: Row, rows: Iterable[Row], roles: Roles, source: str) -> Iterator[Record]:

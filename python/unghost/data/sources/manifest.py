@@ -18,6 +18,7 @@ from unghost.data.remote import is_store, public
 from unghost.data.sources.cells import MAYBE_EMPTY, entries, warn_of_numbers
 from unghost.data.sources.coco import is_coco, open_coco
 from unghost.data.sources.items import Item, Source, distinct_labels, escaped, tidy
+from unghost.data.sources.parquet import is_parquet, open_parquet
 from unghost.data.sources.statements import TextColumns
 from unghost.data.tables import Record, Roles, Row
 from unghost.data.text import (
@@ -47,8 +48,8 @@ def open_manifest(path: Path, image_root: str | None, texts: TextColumns | None 
                 "split it, or drop the columns that are not needed."
             )
     records: Iterable[Record]
-    if suffix in (".parquet", ".pq"):
-        records = tables.parquet_records(path, roles)
+    if is_parquet(path.name):
+        records = _parquet_records(path, roles)
     else:
         # Accents stay as they are, since file systems tell their two spellings apart.
         text = read_text(path, limit=MAX_MANIFEST_BYTES, compose=False)
@@ -76,6 +77,11 @@ def open_manifest(path: Path, image_root: str | None, texts: TextColumns | None 
     classes = distinct_labels(items)
     warn_of_numbers(classes, shown)
     return Source(root, items, classes, skipped)
+
+
+def _parquet_records(path: Path, roles: Roles) -> Iterator[Record]:
+    with open_parquet(path) as file:
+        yield from tables.parquet_records(file, roles, describe(path))
 
 
 def _names_images(cell: str) -> bool:
