@@ -71,7 +71,7 @@ def require_resumable(
     """Rows of two definitions must never share a table. `methods` has each method's."""
     settings = stored["settings"]
     method = settings["method"]
-    recorded = stored.get("definition", "densecam-v2" if method == "densecam" else f"{method}-v1")
+    recorded = stored.get("definition", f"{method}-v1")  # 0.1.0 recorded none
     causes = [_changed("the method", recorded, methods.get(method))]
     if settings["presence"] is not None:  # DAAM has none
         version = _changed("the format's version", stored["format_version"], FORMAT_VERSION)
