@@ -9,8 +9,7 @@ from playwright.sync_api import expect
 from support.written_runs import write_run
 from unghost._utils.storage import Storage
 from unghost.report import page as report_page
-from unghost.report.page import write_report
-from unghost.report.readers import open_results
+from unghost.report.page import open_results, write_report
 
 
 def listed(page, gallery):

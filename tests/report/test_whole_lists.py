@@ -8,8 +8,7 @@ from playwright.sync_api import expect
 import unghost
 from support.written_runs import read_csv
 from unghost._utils.storage import Storage
-from unghost.report.page import report_html
-from unghost.report.readers import open_results
+from unghost.report.page import open_results, report_html
 
 
 def mistakes(folder):

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from unghost._utils import checks
 from unghost._utils.errors import UnghostError
 from unghost._utils.storage import Location, Storage
+from unghost.data.accounts import JSON_FILE
 from unghost.report.assembly import (
     FINDINGS_SHARE,
     MOST_PROMPTS,
@@ -24,8 +25,9 @@ from unghost.report.assembly import (
     rounded,
 )
 from unghost.report.audit import AuditReader, audit_html, write_doubts
+from unghost.report.evaluation import EvaluationReader
 from unghost.report.findings import Findings, require_known, write_findings
-from unghost.report.readers import ResultsReader, open_results, with_rival
+from unghost.report.readers import ResultsReader, RunReader, with_rival
 from unghost.report.tally import (
     COUNTS,
     PRESENCE_CUT,
@@ -65,8 +67,7 @@ def write_report(
     check_images(images)
     top, storage = checks.whole_number(top, "--top"), Storage(folder)
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    is_audit = is_run(storage) and manifest.is_audit(manifest.read(storage))
-    results = AuditReader(storage, images) if is_audit else open_results(storage, images)
+    results = open_results(storage, images)
     default = storage.folder / results.report_name if storage.folder else "unghost-report.html"
     path = page_path(default if out is None else out)
     with claim_csv(csv, prompts, path) as table, claim_page(path) as write:
@@ -76,6 +77,18 @@ def write_report(
             write_findings(table, _all_mistakes(results, prompts), _MISTAKE_COLUMNS, prompts)
         write(report_html(results, top))
     return path
+
+
+def open_results(storage: Storage, images: Location | None = None) -> ResultsReader:
+    if is_run(storage):
+        reader = AuditReader if manifest.is_audit(manifest.read(storage)) else RunReader
+        return reader(storage, images)
+    if storage.exists(JSON_FILE):
+        return EvaluationReader(storage, images)
+    raise UnghostError(
+        f"{storage} holds no run and no evaluation: give the --out folder of `unghost run`, "
+        "`unghost audit` or `unghost evaluate`."
+    )
 
 
 def report_html(results: ResultsReader, top: int, budget: int = PAGE_BYTES) -> str:
