@@ -1,1 +1,1 @@
-"""Reading what users bring: images, word lists and class names."""
+"""Reading what users bring: images, word lists, tables and labelled datasets."""

@@ -1,1 +1,1 @@
-"""Adapters from model libraries to the one vision tower that the methods are written against."""
+"""Adapters from the libraries' models to the protocols of `base.py`."""

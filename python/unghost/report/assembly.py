@@ -85,7 +85,8 @@ def claim_csv(path: Location | None, prompts: Sequence[str], page: Path) -> Iter
 
 
 def _is_report(path: Path) -> bool:
-    with path.open("rb") as stream:  # those had no checksum
+    """A page of 0.1.0 has no checksum, and is known by its start."""
+    with path.open("rb") as stream:
         return stream.read(len(_FIRST_RELEASE)) == _FIRST_RELEASE or is_sealed(path, "report")
 
 

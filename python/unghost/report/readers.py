@@ -18,7 +18,7 @@ from unghost.runs.folder import Run
 from unghost.runs.shelf import MapRow, Shelf
 
 BATCH_ROWS = 65_536
-# Parquet's reader passes over a column that a file lacks, as older ones lack "rival".
+# Parquet's reader passes over a column that a file lacks, as those of 0.1.0 lack "rival".
 COLUMNS = ["image", "prompt", "presence", "peak", "area", "labelled", "rival"]
 _RUN_COLUMNS = [*dict.fromkeys([*COLUMNS, "shard", *MapRow._fields])]
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 ResultRow = dict[str, Any]
 BINS = 10
-PRESENCE_CUT = 0.5
+PRESENCE_CUT = 0.5  # `presence.SEEN`, which cannot be imported without torch
 COUNTS = ("rows", "seen", "absent", "hallucinations", "present", "misses")
 OVERALL_PER_TOP = 6
 # Saturated scores tie. This is too small a weight to reorder any that differ visibly.

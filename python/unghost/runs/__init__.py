@@ -1,1 +1,1 @@
-"""Every prompt on every image of a dataset, into a folder that survives being interrupted."""
+"""Runs and audits: a job on every image of a dataset, into a folder that survives a kill."""
