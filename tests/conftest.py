@@ -52,6 +52,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def explainer(tiny):
+    """The small SigLIP's."""
+    return tiny("transformers-siglip").explainer
+
+
+@pytest.fixture(scope="session")
 def model_folder(tiny, tmp_path_factory):
     """The small SigLIP, saved as a user would save it."""
     folder = tmp_path_factory.mktemp("siglip")

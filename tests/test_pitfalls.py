@@ -35,11 +35,6 @@ READ = ["tench", "traffic light", "hotdog", "pizza"]
 
 
 @pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture
 def coco(tmp_path):
     return write_coco(tmp_path / "data", images=3)
 

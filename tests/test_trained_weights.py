@@ -11,13 +11,13 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import unghost
+from support import SHARED_DATA
 from support.slow_methods import Slow, library_text_embeddings
 from unghost.attribution.explainer import DEFAULT_MODEL
 from unghost.data.datasets import open_dataset
 from unghost.data.images import load_image
 
 pytestmark = pytest.mark.weights
-PHOTOS = Path(__file__).parents[2] / "shared" / "data"
 
 
 def test_the_demo_lights_what_is_there_and_nothing_else(run_cli):
@@ -64,10 +64,10 @@ def test_a_crop_finds_its_like_and_stays_dark_elsewhere(siglip):
     assert cat.maps.max() < 0.1
 
 
-@pytest.mark.skipif(not (PHOTOS / "coco-more").is_dir(), reason="needs the labelled photos")
+@pytest.mark.skipif(not (SHARED_DATA / "coco-more").is_dir(), reason="needs the labelled photos")
 def test_a_crop_of_a_dog_lights_another_dog_and_no_cat(siglip):
-    crop = load_image(PHOTOS / "coco-dev/images/000000173350.jpg").crop((267, 0, 468, 270))
-    dataset = open_dataset(PHOTOS / "coco-more")
+    crop = load_image(SHARED_DATA / "coco-dev/images/000000173350.jpg").crop((267, 0, 468, 270))
+    dataset = open_dataset(SHARED_DATA / "coco-more")
     other = dataset.load(next(each for each in dataset.ids if "491525" in each))
     dog, cat = siglip.explain_many(
         [other.image, skimage.data.chelsea()], unghost.Query.from_image(crop)

@@ -95,11 +95,6 @@ def page(blank, server):
 
 
 @pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture
 def photo(tmp_path):
     """Larger than the page's preview, and not square."""
     Image.fromarray(skimage.data.coffee()).save(path := tmp_path / "coffee.png")

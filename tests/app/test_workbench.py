@@ -29,11 +29,6 @@ def picture(seed, shape=(30, 44, 3)):
 
 
 @pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture
 def bench(explainer):
     return Workbench(explainer, most_photos=2)
 

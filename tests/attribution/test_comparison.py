@@ -17,11 +17,6 @@ from unghost.attribution.plan import view_encoder
 TEXTS = ["a photo of a cat.", "a photo of a hot dog."]
 
 
-@pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
 def made(grid, reference=1.0, margin=0.1, first="cat", second="dog"):
     image = Image.new("RGB", (60, 40), (120,) * 3)
     texts, grid = [first, second], torch.tensor(grid)

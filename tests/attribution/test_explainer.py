@@ -27,11 +27,6 @@ ACCELERATORS = [
 ]
 
 
-@pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
 def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 

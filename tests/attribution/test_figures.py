@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from support import SHARED_DATA
 from unghost.evaluation import ghost_sources
 
 ROOT = Path(__file__).parents[2]
-DATA = ROOT.parent / "shared" / "data"
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.weights,
-    pytest.mark.skipif(not (DATA / "lookalikes").is_dir(), reason="needs the labelled photos"),
+    pytest.mark.skipif(
+        not (SHARED_DATA / "lookalikes").is_dir(), reason="needs the labelled photos"
+    ),
 ]
 # Each leaves room for one photo to go the other way on another CPU.
 AT_LEAST = {
@@ -36,7 +38,7 @@ AT_MOST = {
 
 
 def test_no_headline_figure_has_dropped():
-    command = [sys.executable, ROOT / "bench" / "ghosts.py", DATA, "--json"]
+    command = [sys.executable, ROOT / "bench" / "ghosts.py", SHARED_DATA, "--json"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     figures = {name: each["default"][0] for name, each in json.loads(printed).items()}
     assert figures.keys() == AT_LEAST.keys() | AT_MOST.keys()
@@ -45,7 +47,7 @@ def test_no_headline_figure_has_dropped():
 
 
 def test_a_sheep_on_dogs_is_dark_and_is_blamed_on_a_dog(siglip):
-    photo = DATA / "coco-more" / "images" / "000000524291.jpg"
+    photo = SHARED_DATA / "coco-more" / "images" / "000000524291.jpg"
     result = siglip.explain(photo, ["dog", "sheep"])
     assert result.seen.tolist() == [True, False]
     assert result.rivals == [None, "dog"]

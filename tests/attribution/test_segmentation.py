@@ -18,11 +18,6 @@ PROMPTS = ["cat", "hot dog", "bus"]
 HOSTILE = ["../x", "<script>", "$x$ $\\bad{$", "猫\x1b[2J\nnext", "_" + "long " * 40]
 
 
-@pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
 def made(labels, prompts, scale=1):
     """The segmentation of a grey photo with these labels, in cells of `scale` pixels."""
     labels, count = torch.as_tensor(labels), len(prompts)

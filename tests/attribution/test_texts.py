@@ -22,11 +22,6 @@ SPELT, READ = ["n04256520 sofa, couch", "hot_dog"], ["sofa", "hot dog"]
 
 
 @pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture
 def coco(tmp_path):
     folder = write_coco(tmp_path / "data", images=3)
     document = json.loads((folder / "instances.json").read_text())

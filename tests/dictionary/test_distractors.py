@@ -2,16 +2,16 @@ import json
 import os
 import pickle
 import sys
-from pathlib import Path
 
 import pytest
 
+from support import SHARED_DATA
 from unghost import UnghostError
 from unghost.data.labels import class_names
 from unghost.dictionary import Dictionary, from_classes, load
 from unghost.dictionary.distractors import as_distractors
 
-AUTHORS = Path(__file__).parents[3] / "shared" / "data" / "dictionaries"
+AUTHORS = SHARED_DATA / "dictionaries"
 TENCH, CRANE_BIRD, CRANE_MACHINE = "n01440764", "n02012849", "n03126707"
 
 # Users keep such files. Never edit this one: a new format gets a new sample beside it.

@@ -11,11 +11,6 @@ from unghost.runs import measures
 
 
 @pytest.fixture
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture
 def coco(tmp_path):
     return write_coco(tmp_path / "data", images=11)
 

@@ -1,16 +1,16 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
+from support import SHARED_DATA
 from support.tiny_datasets import CLASSES, write_coco
 from unghost import UnghostError
 from unghost.data.datasets.shapes import decode_mask
 
-REAL = Path(__file__).parents[4] / "shared" / "data" / "coco-dev"
+REAL = SHARED_DATA / "coco-dev"
 POLYGON = [[1, 2, 6, 2, 6, 5, 1, 5]]
 IMAGE = {"id": 1, "file_name": "a.png", "width": 12, "height": 8}
 CATEGORIES = [{"id": i, "name": n} for i, n in enumerate(["_background_", "cat", "dog", "bus"])]
