@@ -19,3 +19,9 @@ def test_a_damaged_result_is_never_returned_and_is_made_again(tmp_path, damage):
             assert key("a") not in work
         work.put([(key("a"), [1], b"\1\2")])
         assert (work[key("a")], work[key("b")]) == (([1], b"\1\2"), ("sound", b"\3"))
+
+
+def test_work_that_cannot_be_kept_fails_on_opening(tmp_path):
+    (tmp_path / FILE).mkdir()
+    with pytest.raises(UnghostError, match="Cannot use"), open_work(tmp_path):
+        pass

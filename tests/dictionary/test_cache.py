@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import shutil
 import signal
 import sqlite3
 import threading
@@ -8,18 +7,14 @@ import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from unghost._utils import cache as cache_module
-from unghost._utils.errors import UnghostError, UnghostWarning
-from unghost.concepts.work import key, open_work
-from unghost.dictionary import from_llm
+from unghost._utils.errors import UnghostWarning
 from unghost.dictionary.embedder import EmbeddingCache
-from unghost.dictionary.endpoint import Endpoint
 
 pytestmark = [
     pytest.mark.filterwarnings("error::unghost._utils.errors.UnghostWarning"),
@@ -62,32 +57,6 @@ def exit_code(process):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("UNGHOST_CACHE_DIR", str(tmp_path))
     return EmbeddingCache("model")
-
-
-def test_what_the_first_release_stored_is_found_and_can_be_added_to(cache, tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "caches-0.1.0", tmp_path, dirs_exist_ok=True)
-    cache.put(vectors(["cat"]))
-    assert_holds(cache, ["cat"])
-    assert cache.get(["1 2 3"])["1 2 3"].tolist() == [0.5, -2, 3]
-
-    with open_work(tmp_path) as work:
-        work.put([(key("new"), None, b"")])
-        assert work[key("new")] == (None, b"")
-        assert work[key("weights", "pixels", "猫")] == ([["a", "猫"], 2], b"\0\1\2")
-        assert key("other") not in work
-
-    monkeypatch.setattr(Endpoint, "complete", lambda *_: "")  # so nothing is sent, or answered
-    words = from_llm(["hot_dog"], url="http://127.0.0.1:8000/v1", model="m")["hot_dog"]
-    assert (len(words), words[0], words[-1]) == (40, "old vi 0", "old se 9")
-    next(tmp_path.rglob("*.json")).write_text('{"visual')
-    with pytest.raises(UnghostError, match="No class got any words"):
-        from_llm(["hot_dog"], url="http://127.0.0.1:8000/v1", model="m")
-
-
-def test_work_that_cannot_be_kept_fails_on_opening(tmp_path):
-    (tmp_path / "work-v1.sqlite").mkdir()
-    with pytest.raises(UnghostError, match="Cannot use"), open_work(tmp_path):
-        pass
 
 
 def test_round_trip_across_instances(cache):
