@@ -2,15 +2,12 @@ import base64
 import hashlib
 import io
 import json
-import os
-import shutil
-import subprocess
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
-import pytest
 from PIL import Image
 
+from support.browser import chromium_page
 from unghost.concepts.dictionary import atlas_html
 
 MARKUP = '</script></title><!--<script><marquee id="x">\'&amp; {{ 7 * 7 }}'
@@ -102,7 +99,6 @@ def test_nan_and_undecodable_file_names():
     assert stored["nearest"] == [{"name": "caf\udce9", "cosine": None}]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_search_in_a_browser(tmp_path):
     concepts = [
         concept("by file", image="pets/CAFE.jpg", thumbnail=1),
@@ -112,15 +108,10 @@ def test_search_in_a_browser(tmp_path):
     ]
     file = tmp_path / "atlas.html"
     file.write_text(atlas_html(content(MARKUP, *concepts), THUMBNAILS), "utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update"
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags += " --no-sandbox"
-    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
-    result = subprocess.run(
-        [*command, file.as_uri() + "#q=cafe"], capture_output=True, check=True, timeout=120
-    )
-    page = Page(result.stdout.decode())
+    with chromium_page() as tab:
+        tab.goto(file.as_uri() + "#q=cafe")
+        page = Page(tab.content())
+        assert tab.errors == tab.outside_requests == []
     titles = [page.elements[n + 1] for n, e in enumerate(page.elements) if e in page.find("h2")]
     assert [title.text for title in titles] == ["Café", MARKUP + "by word", "by file"]
     assert [a.attrs["href"] for a in page.find("a") if a.text == "Café"] == ["#concept=4"] * 3
