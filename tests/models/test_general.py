@@ -6,7 +6,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-import cloudpickle
 import numpy as np
 import peft
 import pytest
@@ -14,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
+from ray import cloudpickle
 from safetensors.torch import load_file, save_file
 
 import unghost

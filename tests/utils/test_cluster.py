@@ -13,11 +13,9 @@ import warnings
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
-
-# isort: split
-import psutil  # Ray brings its own copy
 
 from unghost import UnghostError, UnghostWarning
 from unghost._utils import cluster
