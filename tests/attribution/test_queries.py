@@ -216,7 +216,7 @@ def test_a_query_survives_pickling_and_later_edits_of_its_source():
     ]
 
 
-def test_the_commands_take_files(run_cli, explainer, model_folder, photos, tmp_path):
+def test_the_commands_take_files(run_cli, explainer, model_folder, photos):
     CROP.save("a=b.png")
     np.save("w.npy", PROBE[None])
     given = [photos / "1.png", "--model", model_folder, "--query", "a=b.png"]

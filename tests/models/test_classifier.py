@@ -38,8 +38,8 @@ def built(family):
     return model, images, Explainer.from_model(model, images)
 
 
-def logits(model, images, image=IMAGE):
-    pixels = images(images=image, return_tensors="pt").pixel_values
+def logits(model, images):
+    pixels = images(images=IMAGE, return_tensors="pt").pixel_values
     return model(pixel_values=pixels.to(model.dtype)).logits[0]
 
 

@@ -85,7 +85,7 @@ def test_text_stays_text(report, visit, tmp_path):
     expect(page.locator("#about")).to_contain_text("</script><h1>")
 
 
-def test_an_audit_with_no_maps_or_no_phrases(report, visit, tmp_path):
+def test_an_audit_with_no_maps_or_no_phrases(report, visit):
     page = visit(report([CAPTIONS[3]], keep_maps=0))
     expect(page.locator("main")).to_have_text("No phrase was judged.")
     page = visit(report(keep_maps=0))
