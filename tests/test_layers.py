@@ -7,7 +7,8 @@ import unghost
 
 # Bottom first. `__init__` is the package's own, which offers the public names.
 LAYERS = ["_utils", "_native", "ops", "data", "models", "dictionary", "attribution", "chat"]
-LAYERS += ["concepts", "evaluation", "runs", "report", "app", "__init__", "cli", "__main__"]
+LAYERS += ["concepts", "evaluation", "runs", "report", "study", "app"]
+LAYERS += ["__init__", "cli", "__main__"]
 MODEL_LIBRARIES = {"transformers", "open_clip", "timm", "diffusers", "segment_anything"}
 ROOT = Path(__file__).parents[1] / "python" / unghost.__name__
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py")}

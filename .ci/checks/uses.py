@@ -61,6 +61,25 @@ def demo() -> None:
     assert (_native.CUDA_VERSION is None) == (shutil.which("nvcc") is None)
 
 
+def study_answers() -> Path:
+    """Build a study, and answer as three people who differ only in their trust."""
+    command("study", "build", SAMPLES / "coco", *SIGLIP)
+    assert "<script" in Path("unghost-study/user-study.html").read_text()
+    key = json.loads(Path("unghost-study/user-study-key.json").read_text())
+    header = {"format": "unghost-user-study-answers", "format_version": 1, "study": key["study"]}
+    (folder := Path("answers")).mkdir()
+    for number, entries in enumerate(key["lists"][:3], 1):
+        answers = []
+        for entry in entries:
+            shown = key["maps"][entry // 2]
+            trust = 1 + number * (shown["arm"] == "osp")
+            ratings = {"confidence": 3, "trust": trust, "seconds": 1}
+            answers.append({"map": entry // 2, "choice": shown["prompt"], **ratings})
+        content = header | {"participant": number, "answers": answers}
+        (folder / f"{number}.json").write_text(json.dumps(content))
+    return folder
+
+
 def commands() -> None:
     for arguments in [(), ("explain",), ("concepts", "discover")]:
         assert "Usage" in command(*arguments, "--help")[0]
@@ -85,6 +104,7 @@ def commands() -> None:
     needs("wordnet", "dictionary", *PROMPTS, "--strategy", "wordnet")
     needs("wordnet", "explain", PHOTO, "-p", "n02084071", *SIGLIP)
     needs("llm", "dictionary", *PROMPTS, "--strategy", "llm", "--url", "unused", "--model", "m")
+    needs("study", "study", "analyse", study_answers())
     needs("app", "app", "--port", 0, *SIGLIP)
     needs("ray", "run", IMAGES, *PROMPTS, *SIGLIP, "--ray", "local")
     needs("ray", "evaluate", SAMPLES / "coco", *SIGLIP, "--ray", "local")
@@ -209,6 +229,12 @@ def app() -> None:
         asked = f"edition={edition}&ticket={ticket}&prompts=cat&method=cam&scale=raw&max_atoms=2"
         shown = fetch("/explain/results", f"{asked}&automatic=on".encode())
         assert "ug-panel" in shown, shown[:1000]
+
+
+def study() -> None:
+    tests = result("study", "analyse", study_answers())["anova"]
+    (trust,) = (t for t in tests if (t["measure"], t["unit"]) == ("trust", "participant"))
+    assert round(trust["F"], 6) == 12  # gains of 1, 2 and 3: t is 2 / (1 / sqrt(3))
 
 
 def bench() -> None:

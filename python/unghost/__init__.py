@@ -69,7 +69,7 @@ _LAZY_NAMES = {
     "trace_generation": "unghost.attribution.generation",
     "write_report": "unghost.report.page",
 }
-_LAZY_MODULES = ("concepts", "dictionary", "evaluation", "ops")
+_LAZY_MODULES = ("concepts", "dictionary", "evaluation", "ops", "study")
 
 
 def __getattr__(name: str) -> Any:

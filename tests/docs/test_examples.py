@@ -10,6 +10,8 @@ CANNOT_RUN = {
     "torch.cuda.graph": "It needs a GPU",
     "--strategy llm": "It needs a server",
     "--strategy local": "Random weights write no words",
+    "study analyse": "It needs people's answers",
+    "study.analyse": "Likewise",
     "unghost app": "It serves until it is stopped",
     "open_clip:ViT-B-16/laion2b_s34b_b88k": "The paper's tables need its datasets",
     "-c toilet": "The measured results need the real images and weights",

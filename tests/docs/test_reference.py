@@ -19,7 +19,8 @@ from docs.manual import (
     tokens,
 )
 
-MODULES = ("unghost", *(f"unghost.{m}" for m in ("concepts", "dictionary", "evaluation", "ops")))
+PACKAGES = ("concepts", "dictionary", "evaluation", "ops", "study")
+MODULES = ("unghost", *(f"unghost.{package}" for package in PACKAGES))
 
 
 def test_the_api_page_lists_every_public_name():

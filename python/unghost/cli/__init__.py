@@ -26,6 +26,7 @@ from unghost.cli import (
     report,
     run,
     segment,
+    study,
 )
 from unghost.cli.app import serve
 from unghost.cli.doctor import doctor
@@ -51,6 +52,7 @@ app.command()(dictionary.dictionary)
 app.command("app")(serve)
 app.command()(doctor)
 app.add_typer(concepts.app, name="concepts")
+app.add_typer(study.app, name="study")
 
 
 @app.callback(invoke_without_command=True)
