@@ -8,6 +8,7 @@ from unghost._utils.errors import UnghostError, UnghostWarning
 if TYPE_CHECKING:
     from unghost.attribution.coco_results import CocoResults
     from unghost.attribution.comparison import Comparison
+    from unghost.attribution.decomposition import Decomposition
     from unghost.attribution.explainer import Explainer
     from unghost.attribution.explanation import Explanation
     from unghost.attribution.generation import trace_generation
@@ -30,6 +31,7 @@ __all__ = [
     "ChatExplanation",
     "CocoResults",
     "Comparison",
+    "Decomposition",
     "Explainer",
     "Explanation",
     "Query",
@@ -54,6 +56,7 @@ _LAZY_NAMES = {
     "ChatExplanation": "unghost.chat.explanation",
     "CocoResults": "unghost.attribution.coco_results",
     "Comparison": "unghost.attribution.comparison",
+    "Decomposition": "unghost.attribution.decomposition",
     "Explainer": "unghost.attribution.explainer",
     "Explanation": "unghost.attribution.explanation",
     "OSP": "unghost.attribution.settings",

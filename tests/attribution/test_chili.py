@@ -3,7 +3,6 @@
 import copy
 import json
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -13,22 +12,20 @@ from sklearn.linear_model import orthogonal_mp
 from sklearn.metrics import jaccard_score
 
 import unghost
-from support import other_models
-from support.slow_chili import SlowChili
-from support.slow_methods import library_text_embeddings, mosaic
+from support import other_models, pickling_pool
+from support.slow_chili import assert_close, embed, random_preset, slow_chili
+from support.slow_methods import mosaic
 from support.slow_metrics import InMemory, samples_of
 from support.tiny_datasets import write_coco
-from support.tiny_models import BUILDERS, photo, pixels
+from support.tiny_models import BUILDERS, photo
 from unghost import OSP, Explainer, UnghostError, UnghostWarning
 from unghost.attribution.grids import median
-from unghost.attribution.head_weights import HeadWeights
-from unghost.attribution.presets import Preset, open_preset
-from unghost.attribution.settings import Settings
+from unghost.attribution.presets import open_preset
 from unghost.evaluation import evaluate, ghost_sources, open_dataset, probes, tune
 from unghost.models.vit import trace
-from unghost.models.vit.shares import layers_and_heads
 
 pytestmark = pytest.mark.filterwarnings("ignore:OSP left")
+any_cluster = pickling_pool.any_cluster
 
 PROMPTS = ["cat", "hot dog", "giraffe"]
 CLIP, SIGLIP = FAMILIES = ["transformers-clip", "transformers-siglip"]
@@ -37,41 +34,14 @@ SEARCH = {"method": "chili", "atom_counts": [2], "cosine_limits": [0.99], "scale
 
 
 @pytest.fixture(scope="module")
-def slow(tiny):
-    @cache
-    def build(kind, size=(32, 32)):
-        given = pixels(tiny(kind).explainer, photo(), size)
-        return SlowChili(tiny(kind).model, given, (size[0] // 8, size[1] // 8))
-
-    return build
-
-
-@pytest.fixture(scope="module")
 def coco(tmp_path_factory):
     return open_dataset(write_coco(tmp_path_factory.mktemp("coco"), images=4))
-
-
-def embed(case, words):
-    texts = [f"a photo of a {word}." for word in words]
-    return library_text_embeddings(case.model, case.processor, texts)
-
-
-def random_preset(explainer, seed=0):
-    values = np.random.default_rng(seed).random(layers_and_heads(explainer.adapter.tower()))
-    weights = HeadWeights(tuple(map(tuple, values.tolist())), 1, "fitted", explainer.identity())
-    return Preset(Settings("chili", head_weights=weights))
 
 
 def object_maps(reference, queries, preset):
     return torch.stack(
         [reference.object_map(q, preset.settings.head_weights.values) for q in queries]
     )
-
-
-def assert_close(actual, expected):
-    expected = torch.as_tensor(expected)
-    assert expected.abs().max() > 0
-    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4 * expected.abs().max())
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (1, 5), (2, 2), (7, 4)])
@@ -83,30 +53,32 @@ def test_the_median_is_scipys(grid):
 
 
 @pytest.mark.parametrize("kind", BUILDERS)
-def test_the_object_map(tiny, slow, kind):
+def test_the_object_map(tiny, kind):
     case = tiny(kind)
     preset = random_preset(case.explainer)
     _, result = case.explainer.explain_many([photo(1), photo()], PROMPTS, preset=preset, **RAW)
-    assert_close(result.grids, object_maps(slow(kind), embed(case, PROMPTS), preset))
+    assert_close(result.grids, object_maps(slow_chili(tiny, kind), embed(case, PROMPTS), preset))
 
 
-def test_with_osp_the_residual_replaces_the_query(tiny, slow):
+def test_with_osp_the_residual_replaces_the_query(tiny):
     case, words = tiny(CLIP), ["dog", "sofa", "tree", "zebra"]
     targets, atoms, preset = embed(case, PROMPTS), embed(case, words), random_preset(case.explainer)
     codes = torch.from_numpy(orthogonal_mp(atoms.T.numpy(), targets.T.numpy(), n_nonzero_coefs=2)).T
     residuals = torch.nn.functional.normalize(targets - codes @ atoms, dim=-1)
     osp = OSP(words, max_atoms=2, max_cosine=None)
     result = case.explainer.explain(photo(), PROMPTS, preset=preset, osp=osp, scale="raw")
-    assert_close(result.grids, object_maps(slow(CLIP), residuals, preset))
+    assert_close(result.grids, object_maps(slow_chili(tiny, CLIP), residuals, preset))
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_another_size_one_query_at_a_time(tiny, slow, kind, monkeypatch):
+def test_another_size_one_query_at_a_time(tiny, kind, monkeypatch):
     monkeypatch.setitem(trace._CHUNK_ELEMENTS, "cpu", 1)
     case = tiny(kind)
     preset = random_preset(case.explainer)
     result = case.explainer.explain(photo(), PROMPTS, preset=preset, size=(24, 40), **RAW)
-    assert_close(result.grids, object_maps(slow(kind, (24, 40)), embed(case, PROMPTS), preset))
+    assert_close(
+        result.grids, object_maps(slow_chili(tiny, kind, (24, 40)), embed(case, PROMPTS), preset)
+    )
 
 
 def test_tiles_are_filtered_apart_and_then_merged(tiny):
@@ -122,18 +94,18 @@ def test_tiles_are_filtered_apart_and_then_merged(tiny):
     assert_close(explainer.explain(image, "cat", tiles=2, **options).grids[0], expected)
 
 
-def test_compare_maps_the_difference(tiny, slow):
+def test_compare_maps_the_difference(tiny):
     case = tiny(CLIP)
     preset, (cat, dog) = random_preset(case.explainer), embed(case, PROMPTS[:2])
     result = case.explainer.compare(photo(), *PROMPTS[:2], preset=preset)
-    assert_close(result.grid, object_maps(slow(CLIP), [cat - dog], preset)[0])
+    assert_close(result.grid, object_maps(slow_chili(tiny, CLIP), [cat - dog], preset)[0])
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_the_weights_of_constructed_probes(tiny, slow, coco, kind):
+def test_the_weights_of_constructed_probes(tiny, coco, kind):
     """The cat's mask is one head's own cut. The dog's lies across cells, and is partly ignored."""
     case = tiny(kind)
-    filtered = np.stack([slow(kind).maps(q)[1] for q in embed(case, ["cat", "dog"])])
+    filtered = np.stack([slow_chili(tiny, kind).maps(q)[1] for q in embed(case, ["cat", "dog"])])
     cuts = np.kron(filtered > filtered.mean((-2, -1), keepdims=True), np.ones((9, 12), bool))
     masks = {"cat": cuts[0, -1, 2], "dog": np.zeros((36, 48), bool)}
     masks["dog"][5:30, 20:27], ignore = True, np.zeros((36, 48), bool)
@@ -202,13 +174,13 @@ def test_evaluate_with_other_methods_changes_nothing(tiny, coco):
     )
 
 
-def test_a_run_records_its_weights_and_resumes_with_no_others(tiny, tmp_path):
+def test_a_run_records_its_weights_and_resumes_with_no_others(tiny, tmp_path, any_cluster):
     explainer, out = tiny(CLIP).explainer, tmp_path / "out"
     preset, photos = random_preset(explainer), tmp_path / "photos"
     photos.mkdir()
-    for seed, name in enumerate(("0.png", "1.png")):
-        photo(seed).save(photos / name)
-        run = unghost.run(explainer, photos, "cat", out=out, preset=preset, **RAW)
+    for seed, ray in enumerate((False, any_cluster.address)):
+        photo(seed).save(photos / f"{seed}.png")
+        run = unghost.run(explainer, photos, "cat", out=out, preset=preset, ray=ray, **RAW)
     expected = explainer.explain(photo(1), "cat", preset=preset, **RAW).grids[0].numpy()
     np.testing.assert_allclose(run.map("1.png", "cat"), expected, atol=2e-3 * abs(expected).max())
     stored = json.loads((out / "_manifest.json").read_text())["head_weights"]

@@ -16,7 +16,13 @@ from support.tiny_models import photo
 from unghost import UnghostError, evaluation
 from unghost._utils import lock
 from unghost._utils.storage import Storage
-from unghost.attribution import array_files, comparison_figure, explanation_files, segmentation
+from unghost.attribution import (
+    array_files,
+    comparison_figure,
+    decomposition_figure,
+    explanation_files,
+    segmentation,
+)
 from unghost.attribution.presets import open_preset
 from unghost.cli.concept_flags import ChatModelFlags
 from unghost.cli.options import ModelFlags
@@ -41,7 +47,10 @@ ONE_FILE = (
     "concepts distractors found --out",
     "concepts explain found a.png --figure",
 )
-PER_IMAGE = ("demo --out", *(f"{c} a.png {PAIR} --out" for c in ("explain", "segment", "compare")))
+PER_IMAGE = (
+    "demo --out",
+    *(f"{c} a.png {PAIR} --out" for c in ("explain", "segment", "compare", "decompose")),
+)
 
 
 @pytest.fixture
@@ -76,7 +85,8 @@ def explainer(tiny, monkeypatch):
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(explanation_files, "draw_png", lambda columns: b"figure")
-    monkeypatch.setattr(comparison_figure, "draw_png", lambda result, dpi: b"figure")
+    for module in (comparison_figure, decomposition_figure):
+        monkeypatch.setattr(module, "draw_png", lambda result, dpi: b"figure")
     for name in ("metric_plot", "threshold_plot", "matrix_plot", "scatter_plot", "signed_maps"):
         monkeypatch.setattr(plots, name, lambda *_: b"plot")
 

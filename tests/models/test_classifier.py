@@ -196,6 +196,8 @@ def test_it_is_evaluated_against_masks(tmp_path):
     assert {row["protocol"] for row in rows} == {"absent", "other-object"}
     with pytest.raises(UnghostError, match="nearest protocol needs a model that reads text"):
         unghost.evaluation.evaluate(explainer, coco, protocols="nearest")
+    with pytest.raises(UnghostError, match="chili does not fit this model"):
+        unghost.evaluation.tune(explainer, coco, method="chili")
 
 
 def test_classifiers_that_are_not_read_are_refused_as_classifiers(tmp_path):

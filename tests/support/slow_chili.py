@@ -4,6 +4,7 @@ A head's output for a token is what the library's attention gives when that one 
 kept, less what it gives when none is.
 """
 
+from functools import cache
 from itertools import product
 from unittest import mock
 
@@ -12,7 +13,12 @@ import torch
 import torch.nn.functional as F
 from scipy import ndimage
 
-from support.slow_methods import Slow, attention_of
+from support.slow_methods import Slow, attention_of, library_text_embeddings
+from support.tiny_models import photo, pixels
+from unghost.attribution.head_weights import HeadWeights
+from unghost.attribution.presets import Preset
+from unghost.attribution.settings import Settings
+from unghost.models.vit.shares import layers_and_heads
 
 
 class SlowChili(Slow):
@@ -91,3 +97,27 @@ def _only(place, heads):
         return softmax(q @ k.mT / q.shape[-1] ** 0.5, -1) @ v
 
     return mock.patch.multiple(F, softmax=softmax, scaled_dot_product_attention=attention)
+
+
+@cache
+def slow_chili(tiny, kind, size=(32, 32)):
+    """Of `photo()`. `tiny` is the fixture."""
+    given = pixels(tiny(kind).explainer, photo(), size)
+    return SlowChili(tiny(kind).model, given, (size[0] // 8, size[1] // 8))
+
+
+def embed(case, words):
+    texts = [f"a photo of a {word}." for word in words]
+    return library_text_embeddings(case.model, case.processor, texts)
+
+
+def random_preset(explainer, seed=0):
+    values = np.random.default_rng(seed).random(layers_and_heads(explainer.adapter.tower()))
+    weights = HeadWeights(tuple(map(tuple, values.tolist())), 1, "fitted", explainer.identity())
+    return Preset(Settings("chili", head_weights=weights))
+
+
+def assert_close(actual, expected):
+    expected = torch.as_tensor(expected)
+    assert expected.abs().max() > 0
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4 * expected.abs().max())

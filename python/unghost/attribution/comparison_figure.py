@@ -8,6 +8,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from PIL import Image
+from torch import Tensor
 
 from unghost._utils.plotting import png
 from unghost._utils.text import printable, read_as
@@ -24,11 +25,16 @@ _COLOURS = colormaps["bwr"].resampled(2 * _STEPS + 1)(np.arange(2 * _STEPS + 1))
 _OPACITY = 0.62
 
 
-def overlay(result: "Comparison", photo: Image.Image, label: bool = False) -> Image.Image:
-    heat = resize(result.grid / (result.limit or 1), (photo.height, photo.width))
+def signed_overlay(photo: Image.Image, grid: Tensor) -> Image.Image:
+    """From blue at -1 to red at 1."""
+    heat = resize(grid, (photo.height, photo.width))
     steps = heat.mul_(_STEPS).round_().add_(_STEPS).byte().numpy()
     colours = Image.fromarray((_COLOURS * 255).round().astype(np.uint8)[steps])
-    picture = Image.blend(photo.convert("L").convert("RGB"), colours, _OPACITY)
+    return Image.blend(photo.convert("L").convert("RGB"), colours, _OPACITY)
+
+
+def overlay(result: "Comparison", photo: Image.Image, label: bool = False) -> Image.Image:
+    picture = signed_overlay(photo, result.grid / (result.limit or 1))
     if label:
         if not result.seen.any():
             outline(picture, [(0, 0, *picture.size)], ABSENT)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Unpack, cast
 
@@ -13,6 +14,7 @@ from unghost._utils.errors import UnghostError, UnghostWarning
 from unghost._utils.loops import batched_until_error
 from unghost.attribution.classes import ClassPlan
 from unghost.attribution.comparison import Comparer, Comparison, as_pair
+from unghost.attribution.decomposition import Decomposer, Decomposition
 from unghost.attribution.explanation import Explanation, explanations
 from unghost.attribution.head_weights import HOW_TO_FIT
 from unghost.attribution.methods import METHODS
@@ -158,6 +160,20 @@ class Explainer:
         batch = [load_image(image)]
         return next(self.comparer([first, second], options)(batch))
 
+    def decompose(
+        self, image: ImageLike, prompts: str | Iterable[str], **options: Unpack[Options]
+    ) -> Decomposition:
+        """Split the model's cosine exactly: by layer and head, and into CHILI's maps.
+
+        Args:
+            image: A path, a PIL image, an array or a tensor.
+            prompts: Whose cosines to split, such as ["cat", "sheep"].
+            options: `preset`, `osp`, `size` and `template`, as for `explain`, but OSP is off unless
+                it is asked for. Only the object and context maps need a preset with head weights.
+        """
+        batch = [load_image(image)]
+        return next(self.decomposer(prompts, options)(batch))
+
     # The rest serves unghost's own jobs, and may change.
 
     def segmenter(
@@ -185,6 +201,19 @@ class Explainer:
         model = self.dense_model("compare")
         settings = self.settings(options | {"osp": False, "scale": "raw"})
         return Comparer(model, self.embedding_plan(pair, settings))
+
+    def decomposer(self, prompts: str | Iterable[str], options: Options) -> Decomposer:
+        listed, reason = as_prompts(prompts), "decompose splits the whole image's own cosine"
+        _refuse(options, ("scale", "threshold", "tiles", "layers"), reason)
+        if options.get("method") not in (None, "chili"):
+            raise UnghostError("decompose is defined for chili: leave out the method.")
+        osp = False if options.get("osp") is None else options["osp"]
+        settings = self.settings(options | {"method": "chili", "osp": osp, "tiles": 1})
+        # The cheapest plan with the same queries and the same presence.
+        plan = self.embedding_plan(listed, replace(settings, method="cam", head_weights=None))
+        if settings.head_weights:
+            self.require_head_weights(settings)
+        return Decomposer(self.dual_encoder(), plan, settings.head_weights)
 
     def explain_variants(
         self, image: ImageLike, prompts: str | Iterable[str], variants: Sequence[Settings]
@@ -222,12 +251,13 @@ class Explainer:
     def _require_method(self, method: str, paper: bool = False) -> None:
         if (needs := METHODS[method].needs) is Capability.FEATURE_GRADIENTS and paper:
             method, needs = f"The paper's {method}", Capability.ATTENTION_GRADIENTS
-        if not self.can(needs) and self.can(Capability.DENSE_FEATURES):
+        is_classifier = self.can(Capability.CLASSES)
+        if not self.can(needs) and self.can(Capability.DENSE_FEATURES) and not is_classifier:
             self.dual_encoder().verify_again()  # it may have become a plain ViT again
         if not self.can(needs):
             kind = "Stable Diffusion" if needs is Capability.KEY_PROJECTION else "CLIP and SigLIP"
             if needs in (Capability.ATTENTION_GRADIENTS, Capability.HEAD_SHARES):
-                kind = f"the plain ViTs of {kind}"
+                kind = f"the plain ViTs of {kind}" + ", with their text towers" * is_classifier
             without = ", without that preset" if paper else ""
             raise UnghostError(
                 f"{method} does not fit this model: use {', '.join(self.methods)}{without}. It is "

@@ -18,6 +18,7 @@ from unghost.cli import (
     chat,
     compare,
     concepts,
+    decompose,
     dictionary,
     evaluate,
     explain,
@@ -40,6 +41,7 @@ app.command()(explain.demo)
 app.command()(explain.explain)
 app.command()(segment.segment)
 app.command()(compare.compare)
+app.command()(decompose.decompose)
 app.command()(chat.chat)
 app.command()(run.run)
 app.command()(audit.audit)
