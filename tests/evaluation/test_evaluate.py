@@ -112,14 +112,16 @@ def test_ignored_pixels_are_left_out(tiny, coco):
         ({"cut": "settings"}, 0.6, 0.6),
         ({"threshold": 0.33}, 0.33, 0.33),
         ({"cut": "paper", "threshold": 0.33}, "mean", 0.33),
+        ({"cut": "paper", "threshold": 0.33, "method": "legrad"}, 0.5, 0.33),
     ],
 )
 def test_fixed_cuts(explainer, coco, arguments, plain, osp):
-    result = evaluate(explainer, coco, method="cam", limit=2, **QUICK, **arguments)
+    method = arguments.get("method", "cam")
+    result = evaluate(explainer, coco, limit=2, **QUICK, **arguments | {"method": method})
     for arm, threshold in (("plain", plain), ("osp", osp)):
         rows = select(result.rows(), arm=arm)
         assert {row["threshold"] for row in rows} == {threshold}
-        cases = cases_for(explainer, coco, rows, method="cam", scale="minmax", osp=arm == "osp")
+        cases = cases_for(explainer, coco, rows, method=method, scale="minmax", osp=arm == "osp")
         assert_follows(values(result, arm=arm), cases, threshold)
 
 

@@ -31,6 +31,19 @@ CUT_RULES = ("cross-validated", "settings", "paper")
 FOLDS = 5
 
 
+def cross_validated_cuts(by_fold: np.ndarray) -> np.ndarray:
+    """From sums [folds, ..., cuts, sums], the cut with the best mIoU on the other folds."""
+    others = by_fold.sum(0) - by_fold
+    return metrics(others[..., : len(THRESHOLDS), :])["miou"].argmax(-1)
+
+
+def authors_cut(method: str, plain: bool) -> int:
+    """Where the OSP authors' scripts cut a map."""
+    if not plain:
+        return AT_SETTINGS
+    return THRESHOLDS.tolist().index(0.5) if method == "legrad" else AT_MEAN
+
+
 class Summary:
     def __init__(
         self, spool: Spool, protocol: str, arms: Sequence[Arm], cut: str, faithfulness: bool
@@ -49,13 +62,15 @@ class Summary:
 
     def _choose_cuts(self, rule: str) -> np.ndarray:
         if rule == "cross-validated" and self.images > 1:
-            others = self._by_fold.sum(0) - self._by_fold
-            return metrics(others[:, :, : len(THRESHOLDS)])["miou"].argmax(-1)
+            return cross_validated_cuts(self._by_fold)
         if rule == "cross-validated" and self.images:
             message = f"One image cannot cross-validate a threshold ({self.protocol}): it is fixed."
             warnings.warn(message, UnghostWarning, stacklevel=2)
-        at_mean = [rule == "paper" and arm.name == PLAIN for arm in self._arms]
-        return np.tile(np.where(at_mean, AT_MEAN, AT_SETTINGS), (FOLDS, 1))
+        cuts = [
+            authors_cut(arm.plan.settings.method, rule == "paper" and arm.name == PLAIN)
+            for arm in self._arms
+        ]
+        return np.tile(cuts, (FOLDS, 1))
 
     def _at_cuts(self, scores: np.ndarray, image_number: int) -> np.ndarray:
         """[pairs, arms, sums], at the thresholds chosen without this image."""
