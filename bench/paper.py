@@ -10,6 +10,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from paper_parts import parts
 from paper_scores import Store
 from paper_tables import NUMBERS, Tables
 from unghost import Explainer, UnghostError, UnghostWarning
@@ -73,6 +74,8 @@ def main(words: list[str] | None = None) -> None:
     if data:  # the first is ImageNet-Segmentation if that was given, as in the paper
         first = next(iter(data.items()))
         jobs += [job(tables, *first) for n, job in ON_ONE_DATASET.items() if n in arguments.only]
+    if "A.11" in arguments.only:
+        jobs += [parts(tables, open_dataset(path)) for path in arguments.parts]
     lines = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OSP left", UnghostWarning)  # the tables count those

@@ -64,6 +64,11 @@ def model_key(explainer: Explainer) -> str:
     return key_of(identity.fingerprint, behaviour.dtypes, behaviour.weights, behaviour.adapters)
 
 
+def mask_key(sample: Sample, name: str) -> list[str]:
+    arrays = sample.masks[name], sample.ignore
+    return [xxhash.xxh3_64_hexdigest(each.tobytes()) for each in arrays if each is not None]
+
+
 def changed(plan: Plan, row: int) -> bool:
     """Whether OSP did anything to a prompt."""
     return bool(plan.projection.removed[row] if plan.projection else plan.settings.osp)
@@ -97,10 +102,6 @@ class Photo:
     def _key(self, plan: Plan, name: str) -> str:
         return key_of(self._digest, self._bench.query_keys[plan][name])
 
-    def _mask_key(self, name: str) -> list[str]:
-        arrays = self.sample.masks[name], self.sample.ignore
-        return [xxhash.xxh3_64_hexdigest(each.tobytes()) for each in arrays if each is not None]
-
     def grids(self, plan: Plan, *names: str) -> dict[str, Tensor]:
         grids = {name: self._store.get(self._key(plan, name)) for name in names}
         if missing := [name for name, grid in grids.items() if grid is None]:
@@ -115,7 +116,11 @@ class Photo:
         names = sorted({name for pair in self.pairs for name in (pair.positive, pair.negative)})
         grids, cut = self.grids(plan, *names), plan.settings.cut
         facts = [
-            (self._key(plan, p.positive), self._key(plan, p.negative), self._mask_key(p.positive))
+            (
+                self._key(plan, p.positive),
+                self._key(plan, p.negative),
+                mask_key(self.sample, p.positive),
+            )
             for p in self.pairs
         ]
         key = key_of("overlaps", facts, cut)

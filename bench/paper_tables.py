@@ -203,16 +203,16 @@ class Tables:
             measured.append(self.measure(explainer, data, arms, samples, limits=limits))
 
         mean_number, *numbers = NUMBERS[kind]
-        titles = [
+        headings = [
             f"Table {n}: {name}" for n, name in zip(numbers, DICTIONARIES.values(), strict=True)
         ]
-        titles.append(f"Table {numbers[2]} again, with `max_cosine` at {LOOSE}")
-        columns = [("auroc", "paper"), ("auroc", "equal"), *_thrice("miou"), *_thrice("gap")]
+        headings.append(f"Table {numbers[2]} again, with `max_cosine` at {LOOSE}")
+        columns = [("auroc", "paper"), ("auroc", "equal"), *thrice("miou"), *thrice("gap")]
         mean_columns = [("auroc", "paper"), ("auroc", "equal"), ("map", "paper"), ("map", "equal")]
-        mean_columns += [*_thrice("miou"), *_thrice("negative_miou")]
+        mean_columns += [*thrice("miou"), *thrice("negative_miou")]
         means, tables = [], []
-        for arm, number, title in zip(
-            [*words, "loose"], [*numbers, numbers[2]], titles, strict=True
+        for arm, number, heading in zip(
+            [*words, "loose"], [*numbers, numbers[2]], headings, strict=True
         ):
             rows, theirs, ours = [], [], []
             for explainer, found in zip(self.explainers, measured, strict=True):
@@ -221,13 +221,13 @@ class Tables:
                     theirs.append(published(number, label[0], family))
                     ours.append(found.changes(label))
                     cells = self.cells([number, model, *label], theirs[-1], ours[-1], columns)
-                    rows.append([_title(label[0], family), *found.extent(label), *cells])
-            tables += _table(title, ["Method", "Photos", "Changed", *_titles(columns)], rows)
+                    rows.append([title(label[0], family), *found.extent(label), *cells])
+            tables += table(heading, ["Method", "Photos", "Changed", *titles(columns)], rows)
             name = DICTIONARIES.get(arm, f"Gemini at {LOOSE}")
             where = [mean_number, "mean", "mean", arm]
             means.append([name, *self.cells(where, _mean(theirs), _mean(ours), mean_columns)])
-        title = f"Table {mean_number}: the mean over {len(rows)} methods and models"
-        yield from _table(title, ["Dictionary", *_titles(mean_columns)], means)
+        heading = f"Table {mean_number}: the mean over {len(rows)} methods and models"
+        yield from table(heading, ["Dictionary", *titles(mean_columns)], means)
         yield from tables
 
     def _gemini(self, explainer: Explainer, method: str, words: Any) -> Settings:
@@ -247,7 +247,7 @@ class Tables:
             negatives = [pair.negative for pairs in found.pairs for pair in pairs]
             for (method, _), scores in found.scores.items():
                 cosines, *ghosts = np.concatenate(scores).T
-                row = [_title(method, explainer.adapter.family), f"{len(cosines)}"]
+                row = [title(method, explainer.adapter.family), f"{len(cosines)}"]
                 for name, paper, scored in zip(
                     ("pearson", "spearman"), A3[method], (np.asarray, stats.rankdata), strict=True
                 ):
@@ -263,7 +263,7 @@ class Tables:
         header = ["Method", "Pairs"]
         for name in ("Pearson", "Spearman"):
             header += [f"{name}: paper", "mean heat", "share on the object"]
-        yield from _table("Table A.3: the pair's cosine against the ghost", header, rows)
+        yield from table("Table A.3: the pair's cosine against the ghost", header, rows)
 
     def atom_counts(self, kind: str, data: Sequence[Dataset]) -> Iterator[str]:
         """Table A.8."""
@@ -294,11 +294,11 @@ class Tables:
                     self.record(where, paper, plain, auroc[arm])
                     columns[-1].append(_interval(auroc[arm] - plain))
                 columns[-1].append(f"{found.changed(('legrad', arm)):.0f}%")
-            title = (
+            heading = (
                 f"Table A.8: LeGrad's AUROC by the number of atoms, on {len(found.pairs)} photos"
             )
         if self.encoders:
-            yield from _table(title, header, list(zip(*columns, strict=True)))
+            yield from table(heading, header, list(zip(*columns, strict=True)))
 
     def faithfulness(self, kind: str, data: Sequence[Dataset]) -> Iterator[str]:
         """Table A.9, for each photo's largest class: an ImageNet photo has one."""
@@ -323,7 +323,7 @@ class Tables:
             for method in FOUR:
                 plain, theirs = areas[method, PLAIN], _with_difference(np.array(A9[method]))
                 paper = [family == "clip" and tuple(each) for each in theirs]
-                row = [_title(method, family), _change(paper[2], digits=2)]
+                row = [title(method, family), _change(paper[2], digits=2)]
                 row.append(_interval(plain[2], ".2f", bold=False))
                 for arm in ("paper", "loose"):
                     own, names = areas[method, arm], ("insertion", "deletion", "difference")
@@ -337,7 +337,7 @@ class Tables:
             size = f"{self.steps} steps on {len(found.pairs)} photos"
         if rows:
             header = ["Method", "Paper", "Plain", "Changed", "OSP", "Changed", f"OSP at {LOOSE}"]
-            yield from _table(f"Table A.9: insertion less deletion, {size}", header, rows)
+            yield from table(f"Table A.9: insertion less deletion, {size}", header, rows)
 
 
 def loosened(settings: Settings) -> Settings:
@@ -354,7 +354,7 @@ def _weighted_correlation(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> 
     shares = weights / weights.sum(1, keepdims=True)
     dx, dy = (each - (shares @ each)[:, None] for each in (x, y))
     xy, xx, yy = ((shares * each).sum(1) for each in (dx * dy, dx * dx, dy * dy))
-    return xy / np.sqrt(xx * yy)
+    return xy / np.sqrt(np.where(xx * yy > 0, xx * yy, np.nan))
 
 
 def _mean(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
@@ -379,22 +379,24 @@ def _change(figures: Any, with_plain: bool = True, digits: int = 1) -> str:
     return f"{plain[0]:.{digits}f}, {change}" if with_plain else change
 
 
-def _thrice(name: str) -> list[tuple[str, str]]:
+def thrice(name: str) -> list[tuple[str, str]]:
     return [(name, cuts) for cuts in ("paper", "authors'", "equal")]
 
 
-def _titles(columns: Sequence[tuple[str, str]]) -> list[str]:
-    def title(name: str, cuts: str) -> str:
+def titles(columns: Sequence[tuple[str, str]]) -> list[str]:
+    def one(name: str, cuts: str) -> str:
         if cuts == "paper":
             return f"{TITLES[name].removeprefix('Paired ').removesuffix(' improvement')}: paper"
+        if (name, "paper") not in columns:
+            return f"{TITLES[name].removeprefix('Paired ')}: ours"
         return f"ours, {cuts} cuts" if (name, "authors'") in columns else "ours"
 
-    return [title(*column) for column in columns]
+    return [one(*column) for column in columns]
 
 
-def _title(method: str, family: str) -> str:
+def title(method: str, family: str) -> str:
     return f"{METHODS[method].title}, {FAMILIES[family]}"
 
 
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    return [f"### {title}", "", *markdown_table(header, rows), ""]
+def table(heading: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    return [f"### {heading}", "", *markdown_table(header, rows), ""]

@@ -14,10 +14,11 @@ from support import tiny_diffusion
 from support.tiny_datasets import CLASSES, write_coco
 from support.tiny_wordnet import write_wordnet
 from unghost import OSP, Explainer, UnghostError
-from unghost.evaluation import evaluate, leakage_study
+from unghost.dictionary import default_vocabulary
+from unghost.evaluation import evaluate, leakage_study, open_dataset, tune
 
 BENCH = Path(__file__).parents[2] / "bench"
-WORDS = {name: ["tree", "road", *CLASSES[:number]] for number, name in enumerate(CLASSES)}
+WORDS = {name: list(default_vocabulary()[number:300:5]) for number, name in enumerate(CLASSES)}
 pytestmark = pytest.mark.filterwarnings("ignore:OSP left")
 
 
@@ -90,18 +91,24 @@ def test_correlation_atoms_and_faithfulness(paper, explainer, coco):
         found = figure("plain", method="legrad", metric=f"{name}_mean_heat")
         assert found == pytest.approx(study.to_dict()["correlations"][0][name], abs=1e-4)
 
-    options |= {"preset": "imagenet-seg-gemini", "protocols": "absent", "faithfulness_steps": 3}
+    options |= {"preset": "imagenet-seg-gemini", "protocols": "absent"}
     result = evaluate(explainer, coco, osp=OSP(WORDS, max_atoms=10, max_cosine=0.9), **options)
     assert figure("change", table="A.8", arm="loose 10") != 0
     found = figure("osp", table="A.8", arm="loose 10")
     assert found == pytest.approx(result.metric("auroc"), abs=0.02)
+
+    osp = OSP(WORDS, max_cosine=0.9)
+    result = evaluate(explainer, coco, osp=osp, faithfulness_steps=3, **options)
     labels = json.loads((coco / "instances.json").read_text())["annotations"]
     by_area = sorted(labels, key=lambda each: each["area"])
     largest = {f"{a['image_id'] - 1:04}.png": CLASSES[a["category_id"] - 1] for a in by_area}
     rows = [r for r in result.rows() if r["arm"] == "osp" and largest[r["image"]] == r["positive"]]
     expected = np.mean([row["insertion_minus_deletion"] for row in rows])
     found = figure("osp", table="A.9", method="legrad", arm="loose", metric="difference")
-    assert found == pytest.approx(expected, abs=1e-3)
+    assert found == pytest.approx(expected, abs=0.02)  # rounding reorders tied pixels
+    assert (
+        abs(figure("change", table="A.9", method="legrad", arm="loose", metric="difference")) > 0.1
+    )
 
 
 def test_it_resumes_and_redoes_only_what_changed(paper, coco, encoded, tmp_path):
@@ -114,6 +121,23 @@ def test_it_resumes_and_redoes_only_what_changed(paper, coco, encoded, tmp_path)
     assert len(encoded) == 4
     shutil.rmtree(tmp_path / "out")
     assert whole != resumed == paper("--only", "A.8")("osp", **where)
+
+
+def test_parts_are_reported_on_photos_that_chili_was_not_fitted_on(paper, explainer, tmp_path):
+    folder = write_coco(tmp_path / "parts", images=6)
+    figure = paper("--only", "A.11", data=("--parts", folder))
+    probes, reported = open_dataset(folder), open_dataset(folder)
+    probes.ids, reported.ids = probes.ids[1::2], reported.ids[::2]
+    options = {"scale": "minmax", "osp": OSP(CLASSES, max_atoms=4, max_cosine=0.9)}
+    preset = tune(explainer, probes, method="chili", limit=3, **options).preset
+    for method, arm, chosen in (
+        ("chili", "loose", {"preset": preset}),
+        ("densecam", "default", {}),
+    ):
+        result = evaluate(explainer, reported, protocols="other-object", **chosen)
+        for side in ("plain", "osp"):
+            found = figure(side, method=method, arm=arm, metric="auroc", cuts="equal")
+            assert found == pytest.approx(result.metric("auroc", arm=side), abs=0.02)
 
 
 def test_stable_diffusion_gives_the_daam_rows(paper, coco, tmp_path):
