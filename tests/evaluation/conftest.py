@@ -5,11 +5,6 @@ from unghost.evaluation import open_dataset
 
 
 @pytest.fixture(scope="session")
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture(scope="session")
 def coco(tmp_path_factory):
     """Six images, each with two of five classes."""
     return open_dataset(write_coco(tmp_path_factory.mktemp("coco"), images=6))

@@ -7,11 +7,6 @@ from unghost.study import build
 
 
 @pytest.fixture(scope="session")
-def explainer(tiny):
-    return tiny("transformers-siglip").explainer
-
-
-@pytest.fixture(scope="session")
 def coco(tmp_path_factory):
     """Six photos, each with two of five classes, whose names are markup."""
     folder = write_coco(tmp_path_factory.mktemp("coco"), images=6)

@@ -133,8 +133,9 @@ class Settings:
     def describe(self) -> dict[str, Any]:
         """As JSON, without the dictionary's words, and with a checksum for any head weights."""
         described = vars(self) | {"size": self.size and list(self.size), "presence": DEFINITION}
-        if weights := described.pop("head_weights"):
-            described["head_weights"] = weights.checksum
+        del described["head_weights"]
+        if self.head_weights:
+            described["head_weights"] = self.head_weights.checksum
         if self.osp is not None:
             described["osp"] = {
                 "dictionary": "default" if self.osp.dictionary is None else "custom",

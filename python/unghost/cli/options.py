@@ -25,8 +25,8 @@ SourceArgument = Annotated[
     list[str],
     Argument(
         metavar="IMAGES...",
-        help="Image files, a folder, a glob, a CSV, JSONL or Parquet manifest, a COCO file, or "
-        "WebDataset tar shards.",
+        help="Image files, a folder, a glob, a CSV, JSONL or Parquet manifest, a COCO file, "
+        "Parquet that holds images, or WebDataset tar shards.",
     ),
 ]
 ImageRootFlag = Annotated[
