@@ -16,6 +16,7 @@ from support.tiny_wordnet import write_wordnet
 from unghost import OSP, Explainer, UnghostError
 from unghost.dictionary import default_vocabulary
 from unghost.evaluation import evaluate, leakage_study, open_dataset, tune
+from unghost.evaluation.scorer import Perturber
 
 BENCH = Path(__file__).parents[2] / "bench"
 WORDS = {name: list(default_vocabulary()[number:300:5]) for number, name in enumerate(CLASSES)}
@@ -83,8 +84,8 @@ def test_the_coco_tables_are_evaluations(paper, explainer, coco, cuts, rule, cap
     assert "83.2, +2.6" in capsys.readouterr().out
 
 
-def test_correlation_atoms_and_faithfulness(paper, explainer, coco):
-    figure = paper("--only", "A.3", "A.8", "A.9", "--steps", 3)
+def test_correlation_and_atoms(paper, explainer, coco):
+    figure = paper("--only", "A.3", "A.8")
     options = {"method": "legrad", "size": 32}
     study = leakage_study(explainer, coco, negatives=1, preset="paper", osp=False, **options)
     for name in ("pearson", "spearman"):
@@ -97,18 +98,21 @@ def test_correlation_atoms_and_faithfulness(paper, explainer, coco):
     found = figure("osp", table="A.8", arm="loose 10")
     assert found == pytest.approx(result.metric("auroc"), abs=0.02)
 
-    osp = OSP(WORDS, max_cosine=0.9)
-    result = evaluate(explainer, coco, osp=osp, faithfulness_steps=3, **options)
-    labels = json.loads((coco / "instances.json").read_text())["annotations"]
-    by_area = sorted(labels, key=lambda each: each["area"])
-    largest = {f"{a['image_id'] - 1:04}.png": CLASSES[a["category_id"] - 1] for a in by_area}
-    rows = [r for r in result.rows() if r["arm"] == "osp" and largest[r["image"]] == r["positive"]]
-    expected = np.mean([row["insertion_minus_deletion"] for row in rows])
-    found = figure("osp", table="A.9", method="legrad", arm="loose", metric="difference")
-    assert found == pytest.approx(expected, abs=0.02)  # rounding reorders tied pixels
-    assert (
-        abs(figure("change", table="A.9", method="legrad", arm="loose", metric="difference")) > 0.1
-    )
+
+def test_faithfulness_is_that_of_each_photos_largest_class(paper, explainer, coco):
+    # A coarser map has tied pixels at its edges, which rounding puts in any order.
+    figure = paper("--only", "A.9", "--steps", 3, "--size", 128)
+    options = {"preset": "imagenet-seg-gemini", "osp": OSP(WORDS, max_cosine=0.9), "size": 128}
+    dataset, differences = open_dataset(coco), []
+    for sample in map(dataset.load, dataset.ids):
+        largest = max(sample.masks, key=lambda name: sample.masks[name].sum())
+        (grid,) = explainer.explain(sample.image, largest, **options).grids
+        (target,) = explainer.text_space("a photo of a {}.").embed([largest])
+        insertion, deletion = Perturber(explainer.adapter, sample.image, 3).areas(grid, target)
+        differences.append(100 * (insertion - deletion))
+    where = {"table": "A.9", "method": "legrad", "arm": "loose", "metric": "difference"}
+    assert figure("osp", **where) == pytest.approx(np.mean(differences), abs=1e-3)
+    assert abs(figure("change", **where)) > 0.1
 
 
 def test_it_resumes_and_redoes_only_what_changed(paper, coco, encoded, tmp_path):
