@@ -99,10 +99,12 @@ def test_correlation_and_atoms(paper, explainer, coco):
     assert found == pytest.approx(result.metric("auroc"), abs=0.02)
 
 
-def test_faithfulness_is_that_of_each_photos_largest_class(paper, explainer, coco):
+def test_faithfulness_is_that_of_each_photos_largest_class(paper, explainer, coco, tmp_path):
+    few = {name: words[:6] for name, words in WORDS.items()}  # 27 would leave nothing of a prompt
+    (tmp_path / "gemini-coco.json").write_text(json.dumps(few))
     # A coarser map has tied pixels at its edges, which rounding puts in any order.
     figure = paper("--only", "A.9", "--steps", 3, "--size", 128)
-    options = {"preset": "imagenet-seg-gemini", "osp": OSP(WORDS, max_cosine=0.9), "size": 128}
+    options = {"preset": "imagenet-seg-gemini", "osp": OSP(few, max_cosine=0.9), "size": 128}
     dataset, differences = open_dataset(coco), []
     for sample in map(dataset.load, dataset.ids):
         largest = max(sample.masks, key=lambda name: sample.masks[name].sum())
