@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ PAPER_METRICS = (
     *("auroc", "miou", "accuracy", "map"),
     *("negative_miou", "negative_accuracy", "negative_map", "gap"),
 )
-# Pearson's and Spearman's r.
+# Pearson's and Spearman's r, for CLIP.
 A3 = {
     "legrad": (0.2231, 0.2148),
     "gradcam": (0.3515, 0.3407),
@@ -108,7 +109,7 @@ class Measured:
 
 @dataclass
 class Tables:
-    """Each method of it yields lines of Markdown, and adds all of its figures to `figures`."""
+    """A table comes as lines of Markdown, and all of its figures are added to `figures`."""
 
     explainers: Sequence[Explainer]
     store: Store
@@ -162,12 +163,16 @@ class Tables:
     def encoders(self) -> list[Explainer]:
         return [each for each in self.explainers if not each.can(Capability.KEY_PROJECTION)]
 
-    def record(self, where: Sequence[str], paper: Any, plain: np.ndarray, osp: np.ndarray) -> None:
+    def record(
+        self, where: Sequence[str], paper: Any, plain: np.ndarray, osp: np.ndarray | None = None
+    ) -> None:
         row = dict(zip(("table", "model", "method", "arm", "metric", "cuts"), where, strict=True))
         row |= dict(zip(("paper_plain", "paper_osp"), paper or ("", ""), strict=True))
-        found = bootstrap.intervals({"plain": plain, "osp": osp, "change": osp - plain})
-        for name, interval in found.items():
-            row |= {f"{name}_{end}".removesuffix("_value"): v for end, v in interval.items()}
+        osp = plain * np.nan if osp is None else osp
+        samples = {"plain": plain, "osp": osp, "change": osp - plain}
+        found = bootstrap.intervals(samples)
+        for name, end in product(samples, ("value", "low", "high")):
+            row[f"{name}_{end}".removesuffix("_value")] = found.get(name, {}).get(end, "")
         self.figures.append(row)
 
     def cells(
@@ -214,19 +219,20 @@ class Tables:
         for arm, number, heading in zip(
             [*words, "loose"], [*numbers, numbers[2]], headings, strict=True
         ):
-            rows, theirs, ours = [], [], []
+            rows, name = [], DICTIONARIES.get(arm, f"Gemini at {LOOSE}")
             for explainer, found in zip(self.explainers, measured, strict=True):
                 family, model = explainer.adapter.family, explainer.adapter.name
+                theirs, ours = [], []
                 for label in (label for label in found.plans if label[1] == arm):
                     theirs.append(published(number, label[0], family))
                     ours.append(found.changes(label))
                     cells = self.cells([number, model, *label], theirs[-1], ours[-1], columns)
                     rows.append([title(label[0], family), *found.extent(label), *cells])
+                where = [mean_number, model, "mean", arm]
+                cells = self.cells(where, _mean(theirs), _mean(ours), mean_columns)
+                means.append([f"{name}, {FAMILIES[family]}", *cells])
             tables += table(heading, ["Method", "Photos", "Changed", *titles(columns)], rows)
-            name = DICTIONARIES.get(arm, f"Gemini at {LOOSE}")
-            where = [mean_number, "mean", "mean", arm]
-            means.append([name, *self.cells(where, _mean(theirs), _mean(ours), mean_columns)])
-        heading = f"Table {mean_number}: the mean over {len(rows)} methods and models"
+        heading = f"Table {mean_number}: the mean over the methods"
         yield from table(heading, ["Dictionary", *titles(mean_columns)], means)
         yield from tables
 
@@ -243,6 +249,7 @@ class Tables:
             arms = {(m, PLAIN): explainer.settings(options | {"method": m}) for m in FOUR}
             samples = photos(data, "absent", self.seed)
             found = self.measure(explainer, data, arms, samples, Photo.ghosts)
+            is_clip = explainer.adapter.family == "clip"
             owners = [number for number, pairs in enumerate(found.pairs) for _ in pairs]
             negatives = [pair.negative for pairs in found.pairs for pair in pairs]
             for (method, _), scores in found.scores.items():
@@ -251,12 +258,12 @@ class Tables:
                 for name, paper, scored in zip(
                     ("pearson", "spearman"), A3[method], (np.asarray, stats.rankdata), strict=True
                 ):
-                    row.append(f"{paper:.2f}")
+                    row.append(f"{paper:.2f}" if is_clip else "")
                     for what, ghost in zip(("mean_heat", "on_the_object"), ghosts, strict=True):
                         x, y = scored(cosines), scored(ghost)
                         r = _weighted_correlation(x, y, found.weights[:, owners])
                         where = ["A.3", explainer.adapter.name, method, PLAIN, f"{name}_{what}", ""]
-                        self.record(where, (paper, ""), r, r)
+                        self.record(where, is_clip and (paper, ""), r)
                         _, p = bootstrap.correlation(x, y, [list(map(str, owners)), negatives])
                         row.append(_interval(r, ".2f", bold=p is not None and p < 0.05))
                 rows.append(row)
