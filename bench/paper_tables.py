@@ -236,11 +236,6 @@ class Tables:
         yield from table(heading, ["Dictionary", *titles(mean_columns)], means)
         yield from tables
 
-    def _gemini(self, explainer: Explainer, method: str, words: Any) -> Settings:
-        """Tables A.3, A.8 and A.9 are from ImageNet-Segmentation, whatever they are run on here."""
-        options = {"preset": "imagenet-seg-gemini", "method": method, "osp": OSP(words)}
-        return explainer.settings(options)
-
     def correlations(self, kind: str, data: Sequence[Dataset]) -> Iterator[str]:
         """Table A.3."""
         rows = []
@@ -279,9 +274,8 @@ class Tables:
         columns = [["Plain", *(f"{count}" for count in counts), "Changed"]]
         columns.append([f"{A8[0]:.1f}", *(f"{A8[count] - A8[0]:+.1f}" for count in counts), ""])
         for explainer in self.encoders:
-            base = self._gemini(explainer, "legrad", words)
-            variants = {"paper": base, "loose": loosened(base)}
-            arms = {("legrad", PLAIN): replace(base, osp=None)} | {
+            variants = _by_limit(explainer, "legrad", kind, words)
+            arms = {("legrad", PLAIN): replace(variants["paper"], osp=None)} | {
                 ("legrad", f"{name} {count}"): replace(each, osp=replace(each.osp, max_atoms=count))
                 for name, each in variants.items()
                 for count in counts
@@ -313,8 +307,8 @@ class Tables:
         for explainer in self.encoders:
             arms, family = {}, explainer.adapter.family
             for method in FOUR:
-                base = self._gemini(explainer, method, words)
-                variants = {PLAIN: replace(base, osp=None), "paper": base, "loose": loosened(base)}
+                variants = _by_limit(explainer, method, kind, words)
+                arms[method, PLAIN] = replace(variants["paper"], osp=None)
                 arms |= {(method, name): each for name, each in variants.items()}
             samples = (
                 (sample, [max(pairs, key=lambda pair: sample.masks[pair.positive].sum())])
@@ -332,7 +326,7 @@ class Tables:
                 paper = [family == "clip" and tuple(each) for each in theirs]
                 row = [title(method, family), _change(paper[2], digits=2)]
                 row.append(_interval(plain[2], ".2f", bold=False))
-                for arm in ("paper", "loose"):
+                for arm in variants:
                     own, names = areas[method, arm], ("insertion", "deletion", "difference")
                     for name, *figures in zip(names, paper, plain, own, strict=True):
                         self.record(
@@ -343,12 +337,26 @@ class Tables:
                 rows.append(row)
             size = f"{self.steps} steps on {len(found.pairs)} photos"
         if rows:
-            header = ["Method", "Paper", "Plain", "Changed", "OSP", "Changed", f"OSP at {LOOSE}"]
+            header = ["Method", "Paper", "Plain"]
+            limits = {"paper": "Table A.18's limit", "coco": "Table A.19's", "loose": LOOSE}
+            for arm in variants:
+                header += [f"At {limits[arm]}: changed", "OSP"]
             yield from table(f"Table A.9: insertion less deletion, {size}", header, rows)
 
 
-def loosened(settings: Settings) -> Settings:
-    return replace(settings, osp=replace(settings.osp, max_cosine=LOOSE))
+def _by_limit(explainer: Explainer, method: str, kind: str, words: Any) -> dict[str, Settings]:
+    """Tables A.8 and A.9 are from ImageNet-Segmentation, so on COCO its limit is tried too."""
+    options = {"method": method, "osp": OSP(words)}
+    base = explainer.settings(options | {"preset": "imagenet-seg-gemini"})
+    variants = {"paper": base}
+    if kind == "coco":
+        limit = explainer.settings(options | {"preset": "coco-gemini"}).osp.max_cosine
+        variants["coco"] = loosened(base, limit)
+    return variants | {"loose": loosened(base)}
+
+
+def loosened(settings: Settings, limit: float = LOOSE) -> Settings:
+    return replace(settings, osp=replace(settings.osp, max_cosine=limit))
 
 
 def _with_difference(areas: np.ndarray) -> np.ndarray:
